@@ -1,0 +1,151 @@
+/* Workers spin for a moment before they sleep: a step runs several short loops in a row, and
+ * waking a thread costs more than one of them. */
+#include "core/pool.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "core/error.h"
+#include "core/portable.h"
+#include "core/system.h"
+
+#define SPIN_NS 300000
+#define MAX_LOOPS 4 /* at once; a further one runs on its caller alone */
+
+typedef struct __attribute__((aligned(64))) open_loop {
+    atomic_bool taken;   /* a caller owns this entry */
+    atomic_bool open;    /* workers may join */
+    atomic_uint helpers; /* workers that have joined, or are about to look */
+    atomic_size_t next;
+    size_t count, grain;
+    psd_loop_body *body;
+    void *context;
+} open_loop;
+
+struct psd_pool {
+    open_loop loops[MAX_LOOPS];
+    atomic_uint announced; /* counts loops */
+    atomic_uint sleepers;
+    atomic_bool closing;
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    uint32_t worker_count;
+    pthread_t workers[];
+};
+
+static void take_part(open_loop *loop)
+{
+    size_t begin;
+    while ((begin = atomic_fetch_add(&loop->next, loop->grain)) < loop->count)
+        loop->body(loop->context, begin, PSD_MIN(begin + loop->grain, loop->count));
+}
+
+static void await_news(psd_pool *pool, unsigned seen)
+{
+    for (uint64_t end = psd_now_ns() + SPIN_NS; psd_now_ns() < end; psd_relax())
+        if (pool->announced != seen)
+            return;
+    pthread_mutex_lock(&pool->lock);
+    pool->sleepers++;
+    while (pool->announced == seen)
+        pthread_cond_wait(&pool->wake, &pool->lock);
+    pool->sleepers--;
+    pthread_mutex_unlock(&pool->lock);
+}
+
+static void announce(psd_pool *pool)
+{
+    pool->announced++;
+    if (pool->sleepers) {
+        pthread_mutex_lock(&pool->lock);
+        pthread_cond_broadcast(&pool->wake);
+        pthread_mutex_unlock(&pool->lock);
+    }
+}
+
+static void *work(void *context)
+{
+    psd_pool *pool = context;
+    for (;;) {
+        unsigned seen = pool->announced;
+        if (pool->closing)
+            return NULL;
+        for (open_loop *loop = pool->loops; loop < pool->loops + MAX_LOOPS; loop++) {
+            if (!loop->open)
+                continue;
+            loop->helpers++;
+            if (loop->open)
+                take_part(loop);
+            loop->helpers--;
+        }
+        await_news(pool, seen);
+    }
+}
+
+int psd_pool_open(uint32_t threads, psd_pool **out)
+{
+    size_t bytes = psd_round_up(sizeof(psd_pool) + threads * sizeof(pthread_t), _Alignof(psd_pool));
+    psd_pool *pool = aligned_alloc(_Alignof(psd_pool), bytes);
+    if (!pool)
+        return psd_fail(PSD_ENOMEM, "no memory for a thread pool");
+    memset(pool, 0, bytes);
+    pthread_mutex_init(&pool->lock, NULL);
+    pthread_cond_init(&pool->wake, NULL);
+    for (; pool->worker_count + 1 < threads; pool->worker_count++) {
+        int rc = psd_thread_start("psd-worker", work, pool, &pool->workers[pool->worker_count]);
+        if (rc < 0) {
+            psd_pool_close(pool);
+            return rc;
+        }
+    }
+    *out = pool;
+    return 0;
+}
+
+void psd_pool_close(psd_pool *pool)
+{
+    if (!pool)
+        return;
+    pool->closing = true;
+    announce(pool);
+    for (uint32_t i = 0; i < pool->worker_count; i++)
+        pthread_join(pool->workers[i], NULL);
+    pthread_cond_destroy(&pool->wake);
+    pthread_mutex_destroy(&pool->lock);
+    free(pool);
+}
+
+uint32_t psd_pool_threads(const psd_pool *pool)
+{
+    return pool->worker_count + 1;
+}
+
+static open_loop *claim(psd_pool *pool)
+{
+    for (open_loop *loop = pool->loops; loop < pool->loops + MAX_LOOPS; loop++)
+        if (!atomic_exchange(&loop->taken, true))
+            return loop;
+    return NULL;
+}
+
+void psd_pool_run(psd_pool *pool, size_t count, size_t grain, psd_loop_body *body, void *context)
+{
+    open_loop *loop = count > grain && pool->worker_count ? claim(pool) : NULL;
+    if (!loop) {
+        for (size_t begin = 0; begin < count; begin += grain)
+            body(context, begin, PSD_MIN(begin + grain, count));
+        return;
+    }
+    loop->next = 0;
+    loop->count = count;
+    loop->grain = grain;
+    loop->body = body;
+    loop->context = context;
+    loop->open = true;
+    announce(pool);
+    take_part(loop);
+    loop->open = false;
+    while (loop->helpers)
+        psd_relax();
+    loop->taken = false;
+}

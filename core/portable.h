@@ -1,0 +1,76 @@
+/* portable.h: what lets one header serve gcc and nvcc. */
+#ifndef PSD_CORE_PORTABLE_H
+#define PSD_CORE_PORTABLE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "psd's wire and disk formats are little-endian, and are read in place"
+#endif
+
+#ifdef __CUDACC__
+#define PSD_INLINE static __host__ __device__ __forceinline__
+#else
+#define PSD_INLINE static inline __attribute__((always_inline, unused))
+#endif
+
+#define PSD_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define PSD_MAX(a, b) ((a) > (b) ? (a) : (b))
+#define PSD_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+PSD_INLINE size_t psd_div_up(size_t value, size_t unit)
+{
+    return (value + unit - 1) / unit;
+}
+
+PSD_INLINE size_t psd_round_up(size_t value, size_t unit)
+{
+    return psd_div_up(value, unit) * unit;
+}
+
+/* The bits needed to write `value`: 0 for 0, 3 for 4. */
+PSD_INLINE uint32_t psd_bit_width(uint32_t value)
+{
+#ifdef __CUDA_ARCH__
+    return 32 - (uint32_t)__clz((int)value);
+#else
+    return value ? 32 - (uint32_t)__builtin_clz(value) : 0;
+#endif
+}
+
+/* Atomics without ordering: the end of a kernel or of a parallel loop publishes their effects.
+ * The two that write return the old value. */
+
+PSD_INLINE uint32_t psd_atomic_load(const uint32_t *word)
+{
+#ifdef __CUDA_ARCH__
+    return __ldcg(word);
+#else
+    return __atomic_load_n(word, __ATOMIC_RELAXED);
+#endif
+}
+
+PSD_INLINE uint32_t psd_atomic_add(uint32_t *word, uint32_t amount)
+{
+#ifdef __CUDA_ARCH__
+    return atomicAdd(word, amount);
+#else
+    return __atomic_fetch_add(word, amount, __ATOMIC_RELAXED);
+#endif
+}
+
+PSD_INLINE uint32_t psd_atomic_cas(uint32_t *word, uint32_t expected, uint32_t desired)
+{
+#ifdef __CUDA_ARCH__
+    return atomicCAS(word, expected, desired);
+#else
+    __atomic_compare_exchange_n(word, &expected, desired, false, __ATOMIC_RELAXED,
+                                __ATOMIC_RELAXED);
+    return expected;
+#endif
+}
+
+#endif

@@ -1,0 +1,1 @@
+add_library(psd_cuda OBJECT absent.c)
