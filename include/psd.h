@@ -28,6 +28,12 @@ extern "C" {
 #define PSD_MAX_TICKETS 4096          /* open tickets of a client */
 #define PSD_MAX_SLOT_ID (1 << 24)
 #define PSD_MAX_ADMIT_AFTER 65535
+#define PSD_MAX_TABLES 1024            /* in a job */
+#define PSD_MAX_CHECKPOINTS 4096       /* named ones in a job */
+#define PSD_MAX_STATE_BYTES (1U << 30) /* of all ranks together, at a checkpoint */
+
+#define PSD_DEFAULT_SERVERS "unix:/run/psd/psd.sock"
+#define PSD_NEVER UINT32_MAX
 
 typedef struct psd_client psd_client;
 typedef struct psd_table psd_table;
@@ -78,9 +84,11 @@ typedef enum psd_mode {
 
 typedef struct psd_options {
     size_t size;
-    const char *servers; /* "unix:PATH" or "HOST:PORT", separated by commas; or "local:DIR" */
-    const char *job;     /* default "default" */
-    const char *device;  /* "cpu", "cuda:N" or "auto" (the default) */
+    /* "unix:PATH" or "HOST:PORT", separated by commas; or "local:DIR". The default is the
+     * environment's PSD_SERVERS, or else PSD_DEFAULT_SERVERS. */
+    const char *servers;
+    const char *job;    /* default "default" */
+    const char *device; /* "cpu", "cuda:N" or "auto" (the default) */
     psd_mode mode;
     uint32_t rank, ranks; /* this client owns slice `rank` of `ranks`; default 0 of 1 */
     uint32_t local_ranks; /* clients on this machine, which divide the default host budget */
@@ -88,16 +96,30 @@ typedef struct psd_options {
     /* Budgets for all tables together. They cover rows, indexes and scratch. */
     uint64_t device_cache_bytes, host_cache_bytes;
     uint32_t threads;    /* default: the number of cores, at most 8 */
-    uint32_t timeout_ms; /* the deadline of each wait */
+    uint32_t timeout_ms; /* the deadline of each wait; default 60 seconds */
 
     const char *checkpoint; /* read-only: the checkpoint to read; default the latest */
     bool live;              /* read-only: read the servers' current rows instead */
     bool warm_start;        /* accept a first step that does not continue the job's */
+
+    /* Between automatic checkpoints; default 10 minutes, or PSD_NEVER. Rank 0's counts. */
+    uint32_t checkpoint_interval_ms;
+
+    /* From `psctl keygen`, for TLS on TCP; default: the environment's PSD_KEY_FILE, or no TLS. */
+    const char *key_file;
+
+    /* Asked every 50 ms while a call waits for a server or a rank; true ends that call with
+     * PSD_EINTERRUPTED. It runs on the waiting thread, which for rows is one of the library's,
+     * and must not call the library. */
+    bool (*interrupted)(void *context);
+    void *interrupted_context;
 } psd_options;
 
 PSD_API int psd_open(const psd_options *options, psd_client **client);
 
-/* A writer flushes and makes a checkpoint. Frees the client and its tables even on failure. */
+/* A writer flushes, and the last rank to close makes a checkpoint if anything has changed. If that
+ * holds pushes made after the last psd_step, or ranks at different steps, stepping on from it takes
+ * a warm start. Frees the client and its tables even on failure. */
 PSD_API int psd_close(psd_client *client);
 
 /* Closes without saving: the job goes back to its last checkpoint. */
@@ -327,8 +349,52 @@ PSD_API int psd_digest(psd_table *table, uint64_t *digest, uint64_t *rows);
 /* ---- Checkpoints ---- */
 
 /* Saves the whole job as of the last psd_step, and returns once it is durable. Every rank calls
- * it. A named checkpoint stays until it is dropped; `name` may be NULL. */
+ * it, before any further push. A named checkpoint stays until it is dropped; `name` may be NULL. */
 PSD_API int psd_checkpoint(psd_client *client, const char *name);
+
+/* The same in two halves. Training may go on after the first, while the disks write. The second
+ * reports how the last checkpoint ended, an automatic one too; a failure that nobody has waited
+ * for is returned by a later psd_step, having done its job, or by the next psd_checkpoint_begin. */
+PSD_API int psd_checkpoint_begin(psd_client *client, const char *name);
+PSD_API int psd_checkpoint_wait(psd_client *client);
+
+/* Whether the coming psd_step may cut an automatic checkpoint. A caller whose state is costly to
+ * gather can pass it only then, and repeat the step with it before psd_checkpoint and psd_close. */
+PSD_API int psd_checkpoint_due(psd_client *client, bool *due);
+
+typedef struct psd_checkpoint_info {
+    const char *id;   /* 16 hex digits, accepted wherever a name is */
+    const char *name; /* empty if it has none */
+    uint64_t step;
+    int64_t time;   /* seconds since 1970 */
+    uint64_t rows;  /* in all its tables */
+    uint64_t bytes; /* that were written for it */
+    uint32_t tables, ranks;
+    bool latest;  /* the job resumes from this one */
+    bool damaged; /* its commit record cannot be read; only id, time and latest are known */
+} psd_checkpoint_info;
+
+/* Visits the job's checkpoints, oldest first. */
+PSD_API int psd_checkpoint_list(psd_client *client,
+                                int (*visit)(void *, const psd_checkpoint_info *), void *context);
+
+/* Takes the job back to a checkpoint (NULL: the latest), with its tables, step and state, and
+ * empties the caches. The client is the job's only rank. The handle of a table that the checkpoint
+ * lacks ends as if dropped. Later named checkpoints stay. */
+PSD_API int psd_checkpoint_restore(psd_client *client, const char *name);
+
+/* Gives a table of a fork another optimizer, with fresh state and a push count of zero. */
+typedef struct psd_fork_change {
+    const char *table; /* NULL: every table */
+    psd_optimizer optimizer;
+} psd_fork_change;
+
+/* Makes a new job from a checkpoint (NULL: the latest). It copies no rows on disk. */
+PSD_API int psd_checkpoint_fork(psd_client *client, const char *name, const char *job,
+                                const psd_fork_change *changes, size_t change_count);
+
+/* The latest checkpoint only loses its name, since the job stands on it. */
+PSD_API int psd_checkpoint_drop(psd_client *client, const char *name);
 
 /* ---- Statistics ---- */
 
