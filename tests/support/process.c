@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -30,11 +31,15 @@ char *support_format(support_path path, const char *format, ...)
     return path;
 }
 
-double support_seconds(void)
+static double seconds_on(clockid_t clock)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+    return clock_gettime(clock, &now) ? -1 : (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+double support_seconds(void)
+{
+    return seconds_on(CLOCK_MONOTONIC);
 }
 
 void support_sleep_us(uint64_t microseconds)
@@ -103,29 +108,73 @@ char *support_program(support_path path, const char *name)
     return path;
 }
 
-pid_t support_spawn(const char *const argv[], const char *log)
+static pid_t spawn_onto(const char *const argv[], int out, int err)
 {
-    int output = log ? open(log, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600) : -1;
-    if (log && output < 0) {
-        perror(log);
-        return -1;
-    }
     pid_t pid = fork();
     if (pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        if (log) {
-            dup2(output, STDOUT_FILENO);
-            dup2(output, STDERR_FILENO);
-        }
+        dup2(out, STDOUT_FILENO);
+        dup2(err, STDERR_FILENO);
         execvp(argv[0], (char *const *)argv);
         perror(argv[0]);
         _exit(127);
     }
     if (pid < 0)
         perror("fork");
-    if (log)
-        close(output);
     return pid;
+}
+
+pid_t support_spawn(const char *const argv[], const char *log)
+{
+    if (!log)
+        return spawn_onto(argv, STDOUT_FILENO, STDERR_FILENO);
+    int output = open(log, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+    if (output < 0) {
+        perror(log);
+        return -1;
+    }
+    pid_t pid = spawn_onto(argv, output, output);
+    close(output);
+    return pid;
+}
+
+/* Reads all of a file, and closes it. */
+static char *take_text(int file)
+{
+    off_t bytes = lseek(file, 0, SEEK_END);
+    char *text = bytes < 0 ? NULL : calloc(1, (size_t)bytes + 1);
+    if (!text || pread(file, text, (size_t)bytes, 0) != bytes) {
+        perror("a program's output");
+        abort();
+    }
+    close(file);
+    return text;
+}
+
+support_output support_run(const char *const argv[])
+{
+    int out = memfd_create("stdout", MFD_CLOEXEC);
+    int err = memfd_create("stderr", MFD_CLOEXEC);
+    int status = support_reap(spawn_onto(argv, out, err), 0);
+    return (support_output){status, take_text(out), take_text(err)};
+}
+
+uint64_t support_resident_bytes(pid_t pid)
+{
+    support_path text;
+    FILE *file = fopen(support_format(text, "/proc/%d/statm", (int)pid), "re");
+    if (!file || !fgets(text, sizeof text, file)) {
+        perror(text);
+        abort();
+    }
+    fclose(file);
+    return strtoull(strchr(text, ' '), NULL, 10) * (uint64_t)sysconf(_SC_PAGESIZE);
+}
+
+double support_cpu_seconds(pid_t pid)
+{
+    clockid_t clock;
+    return clock_getcpuclockid(pid, &clock) ? -1 : seconds_on(clock);
 }
 
 int support_reap(pid_t pid, int signal)
@@ -205,9 +254,14 @@ void support_daemon_init(support_daemon *daemon, const char *folder, unsigned nu
 bool support_daemon_start(support_daemon *daemon)
 {
     support_path program;
-    const char *argv[MAX_ARGUMENTS] = {support_program(program, "psd"), "--listen", daemon->address,
-                                       "--data-dir", daemon->data_dir};
-    size_t count = 5;
+    const char *argv[MAX_ARGUMENTS] = {support_program(program, "psd"),
+                                       "--listen",
+                                       daemon->address,
+                                       "--data-dir",
+                                       daemon->data_dir,
+                                       "--metrics",
+                                       "off"};
+    size_t count = 7;
     for (const char *const *more = daemon->arguments; more && *more; more++) {
         if (count == MAX_ARGUMENTS - 1)
             abort();

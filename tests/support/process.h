@@ -39,6 +39,18 @@ pid_t support_spawn(const char *const argv[], const char *log);
 /* Sends the signal unless it is 0, and waits. Returns the exit status, or 128 plus the signal. */
 int support_reap(pid_t pid, int signal);
 
+typedef struct support_output {
+    int status;
+    char *out, *err; /* the caller frees both */
+} support_output;
+
+/* Runs a program to its end, and returns what it wrote. */
+support_output support_run(const char *const argv[]);
+
+/* A running process's resident memory, and the CPU time of all its threads. */
+uint64_t support_resident_bytes(pid_t pid);
+double support_cpu_seconds(pid_t pid);
+
 /* A loopback port that was free a moment ago. */
 int support_free_port(void);
 

@@ -89,6 +89,20 @@ void support_stream_wait(support_stream stream)
         CUDA(cudaStreamSynchronize(stream.handle));
 }
 
+void *support_pinned_alloc(size_t bytes)
+{
+    void *memory = NULL;
+    (void)bytes;
+    CUDA(cudaMallocHost(&memory, bytes));
+    return memory;
+}
+
+void support_pinned_free(void *memory)
+{
+    (void)memory;
+    CUDA(cudaFreeHost(memory));
+}
+
 uint64_t support_gpu_bytes(support_stream stream)
 {
     size_t available = 0;

@@ -24,6 +24,10 @@ void support_stream_fill(support_stream stream, void *to, int byte, size_t bytes
 void support_stream_delay(support_stream stream, uint64_t microseconds);
 void support_stream_wait(support_stream stream);
 
+/* Host memory that a GPU copies to and from without staging it. */
+void *support_pinned_alloc(size_t bytes);
+void support_pinned_free(void *memory);
+
 /* Bytes in use on the stream's GPU, by all processes; 0 for the CPU. */
 uint64_t support_gpu_bytes(support_stream stream);
 
