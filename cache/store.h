@@ -17,7 +17,7 @@ typedef struct psd_row_list {
 
 typedef struct psd_store {
     /* Stores `writes`, without their PSD_ROW_DIRTY, and fills `fetches`, setting found[i] and
-     * leaving an absent key's record alone. Either may be empty; no key appears twice in the two.
+     * leaving an absent key's record alone. Either may be empty; a written key appears just once.
      * Returns once the writes are acknowledged. After a failure the cache keeps the rows and may
      * write them again. A cache makes one call at a time, from any thread. */
     int (*transfer)(void *context, const psd_row_list *writes, const psd_row_list *fetches,

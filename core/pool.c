@@ -1,5 +1,3 @@
-/* Workers spin for a moment before they sleep: a step runs several short loops in a row, and
- * waking a thread costs more than one of them. */
 #include "core/pool.h"
 
 #include <stdatomic.h>
@@ -7,9 +5,9 @@
 
 #include "core/error.h"
 #include "core/portable.h"
+#include "core/signal.h"
 #include "core/system.h"
 
-#define SPIN_NS 300000
 #define MAX_LOOPS 4 /* at once; a further one runs on its caller alone */
 
 typedef struct __attribute__((aligned(64))) open_loop {
@@ -24,11 +22,8 @@ typedef struct __attribute__((aligned(64))) open_loop {
 
 struct psd_pool {
     open_loop loops[MAX_LOOPS];
-    atomic_uint announced; /* counts loops */
-    atomic_uint sleepers;
+    psd_signal news;
     atomic_bool closing;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
     uint32_t worker_count;
     pthread_t workers[];
 };
@@ -40,34 +35,11 @@ static void take_part(open_loop *loop)
         loop->body(loop->context, begin, PSD_MIN(begin + loop->grain, loop->count));
 }
 
-static void await_news(psd_pool *pool, unsigned seen)
-{
-    for (uint64_t end = psd_now_ns() + SPIN_NS; psd_now_ns() < end; psd_relax())
-        if (pool->announced != seen)
-            return;
-    pthread_mutex_lock(&pool->lock);
-    pool->sleepers++;
-    while (pool->announced == seen)
-        pthread_cond_wait(&pool->wake, &pool->lock);
-    pool->sleepers--;
-    pthread_mutex_unlock(&pool->lock);
-}
-
-static void announce(psd_pool *pool)
-{
-    pool->announced++;
-    if (pool->sleepers) {
-        pthread_mutex_lock(&pool->lock);
-        pthread_cond_broadcast(&pool->wake);
-        pthread_mutex_unlock(&pool->lock);
-    }
-}
-
 static void *work(void *context)
 {
     psd_pool *pool = context;
     for (;;) {
-        unsigned seen = pool->announced;
+        unsigned seen = pool->news.count;
         if (pool->closing)
             return NULL;
         for (open_loop *loop = pool->loops; loop < pool->loops + MAX_LOOPS; loop++) {
@@ -78,7 +50,7 @@ static void *work(void *context)
                 take_part(loop);
             loop->helpers--;
         }
-        await_news(pool, seen);
+        psd_signal_await(&pool->news, seen);
     }
 }
 
@@ -89,8 +61,7 @@ int psd_pool_open(uint32_t threads, psd_pool **out)
     if (!pool)
         return psd_fail(PSD_ENOMEM, "no memory for a thread pool");
     memset(pool, 0, bytes);
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->wake, NULL);
+    psd_signal_init(&pool->news);
     for (; pool->worker_count + 1 < threads; pool->worker_count++) {
         int rc = psd_thread_start("psd-worker", work, pool, &pool->workers[pool->worker_count]);
         if (rc < 0) {
@@ -107,11 +78,10 @@ void psd_pool_close(psd_pool *pool)
     if (!pool)
         return;
     pool->closing = true;
-    announce(pool);
+    psd_signal_raise(&pool->news);
     for (uint32_t i = 0; i < pool->worker_count; i++)
         pthread_join(pool->workers[i], NULL);
-    pthread_cond_destroy(&pool->wake);
-    pthread_mutex_destroy(&pool->lock);
+    psd_signal_fini(&pool->news);
     free(pool);
 }
 
@@ -142,10 +112,10 @@ void psd_pool_run(psd_pool *pool, size_t count, size_t grain, psd_loop_body *bod
     loop->body = body;
     loop->context = context;
     loop->open = true;
-    announce(pool);
+    psd_signal_raise(&pool->news);
     take_part(loop);
     loop->open = false;
-    while (loop->helpers)
-        psd_relax();
+    for (unsigned turn = 0; loop->helpers; turn++)
+        psd_relax(turn);
     loop->taken = false;
 }

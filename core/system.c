@@ -8,6 +8,8 @@
 #include "core/error.h"
 #include "core/portable.h"
 
+#define TURNS_PER_YIELD 64
+
 uint64_t psd_now_ns(void)
 {
     return uv_hrtime();
@@ -40,8 +42,13 @@ int psd_thread_start(const char *name, void *(*run)(void *), void *context, pthr
     return 0;
 }
 
-void psd_relax(void)
+void psd_relax(unsigned turn)
 {
     /* Yielding keeps a spinner from starving the thread that it waits for, when cores are few. */
-    sched_yield();
+    if (turn % TURNS_PER_YIELD == TURNS_PER_YIELD - 1)
+        sched_yield();
+#ifdef __x86_64__
+    else
+        __builtin_ia32_pause();
+#endif
 }

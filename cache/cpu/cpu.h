@@ -1,0 +1,86 @@
+/* cpu.h: the parts of the CPU backend. It also runs every client's host cache. */
+#ifndef PSD_CACHE_CPU_CPU_H
+#define PSD_CACHE_CPU_CPU_H
+
+#include "cache/backend.h"
+#include "core/pool.h"
+
+#define PSD_CPU_AHEAD 16   /* random visits that a loop asks memory for before it needs them */
+#define PSD_CPU_GRAIN 2048 /* and that a thread takes at a time */
+#define PSD_CACHE_LINE 64
+
+/* Sanitizers cannot instrument the resolver that picks a clone. Clones give the same bits. */
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) &&                 \
+    !defined(__SANITIZE_ADDRESS__)
+#define PSD_VECTORISED __attribute__((target_clones("avx2", "default")))
+#else
+#define PSD_VECTORISED
+#endif
+
+typedef struct psd_cpu {
+    psd_backend base;
+    psd_pool *pool;
+} psd_cpu;
+
+PSD_INLINE psd_pool *psd_cpu_pool(psd_backend *backend)
+{
+    return ((psd_cpu *)backend)->pool;
+}
+
+PSD_INLINE void psd_prefetch_bytes(const void *memory, size_t bytes)
+{
+    const size_t most = 10 * (size_t)PSD_CACHE_LINE; /* the hardware takes over from there */
+    const char *start = memory;
+    bytes = PSD_MIN(bytes, most);
+    for (size_t at = 0; at < bytes; at += PSD_CACHE_LINE)
+        __builtin_prefetch(start + at);
+    __builtin_prefetch(start + bytes - 1);
+}
+
+/* A fifth of the searches go on into the next bucket. */
+PSD_INLINE void psd_prefetch_key(const psd_tier *tier, uint64_t key)
+{
+    const psd_bucket *home = psd_index_home(tier->index, psd_key_hash(key));
+    __builtin_prefetch(home);
+    __builtin_prefetch(home + 1);
+}
+
+/* Runs `early` for each i in [begin, end), and `late` for it PSD_CPU_AHEAD turns afterwards. */
+#define PSD_STAGGER(i, begin, end, early, late)                                                    \
+    for (size_t i##_turn = (begin); i##_turn < (end) + PSD_CPU_AHEAD; i##_turn++) {                \
+        size_t i = i##_turn;                                                                       \
+        if ((i) < (end))                                                                           \
+            (early);                                                                               \
+        (i) -= PSD_CPU_AHEAD;                                                                      \
+        if (i##_turn >= (begin) + PSD_CPU_AHEAD)                                                   \
+            (late);                                                                                \
+    }
+
+int psd_cpu_plan(psd_backend *backend, psd_planner *planner, const psd_plan *plan,
+                 const psd_plan_head *head, psd_event *after, psd_event *planned);
+
+int psd_cpu_probe(psd_backend *backend, const psd_tier *tier, const psd_plan *plan,
+                  psd_plan_report *report);
+int psd_cpu_list_misses(psd_backend *backend, const psd_plan *plan, uint32_t first,
+                        const psd_roster *roster);
+int psd_cpu_choose(psd_backend *backend, const psd_tier *tier, const psd_choice *choice,
+                   uint32_t *chosen);
+int psd_cpu_admit(psd_backend *backend, const psd_tier *tier, const psd_plan *plan, uint32_t first,
+                  const psd_roster *roster, const uint8_t *uses);
+int psd_cpu_locate(psd_backend *backend, const psd_tier *tier, const psd_roster *roster);
+int psd_cpu_reindex(psd_backend *backend, const psd_tier *tier, uint32_t *rows);
+int psd_cpu_list_changed(psd_backend *backend, const psd_tier *tier, uint32_t first,
+                         const psd_roster *roster, uint32_t *changed);
+
+int psd_cpu_exchange(psd_backend *backend, const psd_tier *tier, const psd_exchange *exchange);
+int psd_cpu_ferry(psd_backend *backend, const psd_tier *tier, const psd_roster *roster,
+                  uint8_t *stage, bool inward);
+int psd_cpu_create(psd_backend *backend, const psd_tier *tier, const psd_roster *roster,
+                   const psd_origin *origin);
+int psd_cpu_mark_clean(psd_backend *backend, const psd_tier *tier, const psd_roster *roster);
+
+int psd_cpu_pool_rows(psd_backend *backend, const psd_pass *pass, bool existing_only);
+int psd_cpu_update(psd_backend *backend, const psd_pass *pass, const psd_rule *rule,
+                   uint64_t *skipped);
+
+#endif

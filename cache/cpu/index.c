@@ -1,0 +1,172 @@
+/* index.c: the phases that read and change a tier's index, on the CPU. */
+#include "cache/cpu/cpu.h"
+
+#define SCAN_GRAIN 8192
+
+typedef struct job {
+    const psd_tier *tier;
+    const psd_plan *plan;
+    const psd_roster *roster;
+    const uint8_t *uses;
+    uint32_t first;
+    uint32_t count, misses; /* results, added atomically */
+} job;
+
+static void probe(void *context, size_t begin, size_t end)
+{
+    job *j = context;
+    const psd_tier tier = *j->tier;
+    const psd_plan plan = *j->plan;
+    uint32_t leaders[SCAN_GRAIN];
+    uint32_t count = 0;
+    for (uint32_t use = (uint32_t)begin; use < end; use++) {
+        leaders[count] = use;
+        count += plan.leaders[use] == use;
+    }
+    uint32_t places[SCAN_GRAIN];
+    PSD_STAGGER(i, 0, count, psd_prefetch_key(&tier, plan.keys[leaders[i]]),
+                places[i] = psd_index_find(tier.index, plan.keys[leaders[i]],
+                                           psd_key_hash(plan.keys[leaders[i]])))
+    uint32_t misses = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        if (i + PSD_CPU_AHEAD < count && places[i + PSD_CPU_AHEAD] != PSD_NO_PLACE)
+            __builtin_prefetch(&tier.entries[places[i + PSD_CPU_AHEAD]].mark);
+        plan.places[leaders[i]] = places[i];
+        if (places[i] == PSD_NO_PLACE)
+            leaders[misses++] = leaders[i];
+        else
+            psd_tier_touch(&tier, places[i]);
+    }
+    psd_atomic_add(&j->count, count);
+    memcpy((uint32_t *)plan.temporary + psd_atomic_add(&j->misses, misses), leaders,
+           misses * sizeof *leaders);
+}
+
+int psd_cpu_probe(psd_backend *backend, const psd_tier *tier, const psd_plan *plan,
+                  psd_plan_report *report)
+{
+    job j = {.tier = tier, .plan = plan};
+    *report = plan->head->report;
+    psd_pool_run(psd_cpu_pool(backend), report->uses, SCAN_GRAIN, probe, &j);
+    report->distinct = j.count;
+    report->misses = j.misses;
+    return 0;
+}
+
+int psd_cpu_list_misses(psd_backend *backend, const psd_plan *plan, uint32_t first,
+                        const psd_roster *roster)
+{
+    (void)backend;
+    const uint32_t *misses = (const uint32_t *)plan->temporary + first;
+    for (uint32_t i = 0; i < roster->count; i++)
+        roster->keys[i] = plan->keys[misses[i]];
+    return 0;
+}
+
+static psd_entry occupant(const job *j, size_t i)
+{
+    uint32_t place = j->roster->places[i];
+    return place == PSD_NO_PLACE ? (psd_entry){0} : j->tier->entries[place];
+}
+
+static void unlink_occupants(void *context, size_t begin, size_t end)
+{
+    const job *j = context;
+    PSD_STAGGER(i, begin, end, psd_prefetch_key(j->tier, psd_entry_key(occupant(j, i))),
+                psd_tier_unlink(j->tier, occupant(j, i)))
+}
+
+static void admit_one(const job *j, size_t i)
+{
+    uint32_t place = j->roster->places[i];
+    if (place == PSD_NO_PLACE)
+        return;
+    psd_entry entry = psd_entry_of(j->roster->keys[i], psd_mark_now(j->tier, j->uses[i]));
+    j->tier->entries[place] = entry;
+    j->plan->places[((const uint32_t *)j->plan->temporary)[j->first + i]] = place;
+    psd_tier_link(j->tier, entry, place);
+}
+
+static void admit(void *context, size_t begin, size_t end)
+{
+    const job *j = context;
+    PSD_STAGGER(i, begin, end, psd_prefetch_key(j->tier, j->roster->keys[i]), admit_one(j, i))
+}
+
+int psd_cpu_admit(psd_backend *backend, const psd_tier *tier, const psd_plan *plan, uint32_t first,
+                  const psd_roster *roster, const uint8_t *uses)
+{
+    job j = {.tier = tier, .plan = plan, .roster = roster, .uses = uses, .first = first};
+    psd_pool_run(psd_cpu_pool(backend), roster->count, PSD_CPU_GRAIN, unlink_occupants, &j);
+    psd_pool_run(psd_cpu_pool(backend), roster->count, PSD_CPU_GRAIN, admit, &j);
+    return 0;
+}
+
+static void locate(void *context, size_t begin, size_t end)
+{
+    const job *j = context;
+    const uint64_t *keys = j->roster->keys;
+    PSD_STAGGER(i, begin, end, psd_prefetch_key(j->tier, keys[i]),
+                j->roster->places[i] =
+                    psd_index_find(j->tier->index, keys[i], psd_key_hash(keys[i])))
+}
+
+int psd_cpu_locate(psd_backend *backend, const psd_tier *tier, const psd_roster *roster)
+{
+    job j = {.tier = tier, .roster = roster};
+    psd_pool_run(psd_cpu_pool(backend), roster->count, PSD_CPU_GRAIN, locate, &j);
+    return 0;
+}
+
+static void clear_buckets(void *context, size_t begin, size_t end)
+{
+    const job *j = context;
+    memset(j->tier->index.buckets + begin, 0, (end - begin) * sizeof(psd_bucket));
+}
+
+static void link_entries(void *context, size_t begin, size_t end)
+{
+    job *j = context;
+    const psd_entry *entries = j->tier->entries;
+    uint32_t rows = 0;
+    PSD_STAGGER(place, begin, end, psd_prefetch_key(j->tier, psd_entry_key(entries[place])),
+                (psd_tier_link(j->tier, entries[place], (uint32_t)place),
+                 rows += psd_mark_uses(entries[place].mark) != 0))
+    psd_atomic_add(&j->count, rows);
+}
+
+int psd_cpu_reindex(psd_backend *backend, const psd_tier *tier, uint32_t *rows)
+{
+    job j = {.tier = tier};
+    memset(tier->entries + tier->used, 0, (tier->capacity - tier->used) * sizeof(psd_entry));
+    psd_pool_run(psd_cpu_pool(backend), tier->index.bucket_count, 4 * (size_t)SCAN_GRAIN,
+                 clear_buckets, &j);
+    psd_pool_run(psd_cpu_pool(backend), tier->used, SCAN_GRAIN, link_entries, &j);
+    *rows = j.count;
+    return 0;
+}
+
+static void list_changed(void *context, size_t begin, size_t end)
+{
+    job *j = context;
+    uint32_t places[PSD_CPU_GRAIN];
+    uint32_t count = 0;
+    PSD_STAGGER(
+        place, j->first + begin, j->first + end,
+        __builtin_prefetch(psd_tier_flags(j->tier, (uint32_t)place)),
+        (places[count] = (uint32_t)place, count += psd_tier_changed(j->tier, (uint32_t)place)))
+    uint32_t at = psd_atomic_add(&j->count, count);
+    for (uint32_t i = 0; i < count; i++) {
+        j->roster->places[at + i] = places[i];
+        j->roster->keys[at + i] = psd_entry_key(j->tier->entries[places[i]]);
+    }
+}
+
+int psd_cpu_list_changed(psd_backend *backend, const psd_tier *tier, uint32_t first,
+                         const psd_roster *roster, uint32_t *changed)
+{
+    job j = {.tier = tier, .roster = roster, .first = first};
+    psd_pool_run(psd_cpu_pool(backend), roster->count, PSD_CPU_GRAIN, list_changed, &j);
+    *changed = j.count;
+    return 0;
+}

@@ -1,0 +1,191 @@
+/* host.c: the host cache's side of a swap. Each missing row trades places with a device victim.
+ *
+ * These loops are bound by visits to memory, so each does all it can with a line that it has.
+ * The index takes erasures and insertions in separate passes. */
+#include "cache/cpu/cpu.h"
+#include "cache/state.h"
+
+#define GRAIN 1024
+
+typedef struct job {
+    psd_tier tier;
+    psd_shuttle shuttle;
+    float device_fade;
+    bool staged;
+    uint32_t *hits;
+} job;
+
+static job job_of(const psd_cache_table *table, const psd_shuttle *shuttle)
+{
+    return (job){table->levels[PSD_HOST].tier, *shuttle, table->levels[PSD_DEVICE].tier.fade,
+                 table->staged, NULL};
+}
+
+/* The stamp also keeps an emptied place from being chosen while its row is being read. */
+static void lodge(const job *j, size_t i, uint32_t place)
+{
+    psd_entry victim = j->shuttle.evicted[i];
+    victim.mark = psd_mark_now(&j->tier, psd_mark_uses(victim.mark));
+    j->tier.entries[place] = victim;
+    j->shuttle.moves[i].out = psd_mark_uses(victim.mark) ? place : PSD_NO_PLACE;
+}
+
+static void unlink_key(const job *j, size_t i)
+{
+    uint64_t key = j->shuttle.device.keys[i];
+    uint32_t place = psd_index_erase(j->tier.index, key, psd_key_hash(key), true);
+    j->shuttle.moves[i] = (psd_move){j->shuttle.device.places[i], place, PSD_NO_PLACE};
+    if (place != PSD_NO_PLACE)
+        psd_prefetch_bytes(&j->tier.entries[place], sizeof(psd_entry));
+}
+
+static void take(void *context, size_t begin, size_t end)
+{
+    const job j = *(const job *)context;
+    PSD_STAGGER(i, begin, end, psd_prefetch_key(&j.tier, j.shuttle.device.keys[i]),
+                unlink_key(&j, i))
+    uint32_t hits = 0;
+    for (size_t i = begin; i < end; i++) {
+        uint32_t place = j.shuttle.moves[i].in;
+        uint32_t mark = place == PSD_NO_PLACE ? 0 : j.tier.entries[place].mark;
+        j.shuttle.uses[i] =
+            (uint8_t)psd_uses_after(mark, psd_mark_age(&j.tier, mark), j.device_fade);
+        if (place != PSD_NO_PLACE) {
+            lodge(&j, i, place);
+            hits++;
+        }
+    }
+    psd_atomic_add(j.hits, hits);
+}
+
+/* Writes a move for each miss. One that the host cache has gives its place there to its victim.
+ * Returns their number. */
+uint32_t psd_host_take(psd_cache_table *table, psd_shuttle *shuttle)
+{
+    psd_level_tick(&table->levels[PSD_HOST]);
+    uint32_t hits = 0;
+    job j = job_of(table, shuttle);
+    j.hits = &hits;
+    psd_pool_run(table->cache->pool, shuttle->device.count, GRAIN, take, &j);
+    return hits;
+}
+
+static void note_changed(void *context, size_t begin, size_t end)
+{
+    const job *j = context;
+    const uint32_t *places = j->shuttle.host_places;
+    PSD_STAGGER(i, begin, end, __builtin_prefetch(psd_tier_flags(&j->tier, places[i])),
+                j->shuttle.found[i] = psd_tier_changed(&j->tier, places[i]))
+}
+
+static void unlink_victims(void *context, size_t begin, size_t end)
+{
+    const job *j = context;
+    const psd_entry *victims = j->shuttle.host_evicted;
+    PSD_STAGGER(i, begin, end, psd_prefetch_key(&j->tier, psd_entry_key(victims[i])),
+                psd_tier_unlink(&j->tier, victims[i]))
+}
+
+/* Finds host places for `count` device victims, and lists the occupants that must be saved. */
+static int find_places(psd_cache_table *table, psd_shuttle *s, uint32_t count, uint32_t *evictions)
+{
+    psd_level *level = &table->levels[PSD_HOST];
+    psd_choice choice = {.wanted = count, .places = s->host_places, .victims = s->host_evicted};
+    PSD_TRY(psd_level_choose(level, choice, evictions));
+    if (!*evictions)
+        return 0;
+    bool arriving = false;
+    for (uint32_t i = 0; i < count; i++)
+        arriving |= psd_mark_age(&level->tier, s->host_evicted[i].mark) < PSD_SHUTTLES;
+    if (arriving)
+        PSD_TRY(psd_await_swaps(table->cache));
+    job j = job_of(table, s);
+    psd_pool_run(table->cache->pool, count, GRAIN, note_changed, &j);
+    for (uint32_t i = 0; i < count; i++) {
+        s->written.keys[s->written.count] = psd_entry_key(s->host_evicted[i]);
+        s->written.places[s->written.count] = s->host_places[i];
+        s->written.count += s->found[i];
+    }
+    return 0;
+}
+
+/* Asks the store for the other misses, while it takes the rows whose host places their victims
+ * need. Then `absent` lists the keys to create, with their device places. A failure changes no
+ * row, and leaves those misses' moves empty. */
+int psd_host_fetch(psd_cache_table *table, psd_shuttle *s)
+{
+    psd_level *level = &table->levels[PSD_HOST];
+    psd_roster absent = s->absent;
+    uint32_t homeless = 0;
+    for (uint32_t i = 0; i < s->device.count; i++) {
+        bool is_absent = s->moves[i].in == PSD_NO_PLACE;
+        absent.keys[absent.count] = s->device.keys[i];
+        absent.places[absent.count] = i;
+        absent.count += is_absent;
+        homeless += is_absent & (psd_mark_uses(s->evicted[i].mark) != 0);
+    }
+    uint32_t evictions;
+    PSD_TRY(find_places(table, s, homeless, &evictions));
+    PSD_TRY(
+        psd_store_transfer(table, &s->written, level->tier.rows, &absent, s->incoming, s->found));
+
+    job j = job_of(table, s);
+    if (evictions)
+        psd_pool_run(table->cache->pool, homeless, GRAIN, unlink_victims, &j);
+    level->rows -= evictions;
+    table->stats.host_evictions += evictions;
+    const uint32_t *next_place = s->host_places;
+    for (uint32_t nth = 0; nth < absent.count; nth++) {
+        uint32_t i = absent.places[nth];
+        if (psd_mark_uses(s->evicted[i].mark))
+            lodge(&j, i, *next_place++);
+        if (s->found[nth]) {
+            s->moves[i].in = PSD_STAGED + i;
+        } else {
+            s->absent.keys[s->absent.count] = s->device.keys[i];
+            s->absent.places[s->absent.count++] = s->device.places[i];
+        }
+    }
+    return 0;
+}
+
+static void prefetch_move(const job *j, size_t i)
+{
+    psd_move move = j->shuttle.moves[i];
+    uint32_t place = PSD_MIN(move.in, move.out);
+    if (move.out != PSD_NO_PLACE)
+        psd_prefetch_key(&j->tier, psd_entry_key(j->shuttle.evicted[i]));
+    if (j->staged && place < PSD_STAGED)
+        psd_prefetch_bytes(psd_tier_row(&j->tier, place), j->tier.stride);
+}
+
+static void copy_row(uint8_t *to, const uint8_t *from, size_t stride)
+{
+    for (size_t at = 0; at < stride; at += PSD_ROW_ALIGN)
+        memcpy(to + at, from + at, PSD_ROW_ALIGN);
+}
+
+static void put_one(const job *j, size_t i)
+{
+    const size_t stride = j->tier.stride;
+    psd_move move = j->shuttle.moves[i];
+    if (move.out != PSD_NO_PLACE)
+        psd_tier_link(&j->tier, j->shuttle.evicted[i], move.out);
+    if (j->staged && move.in < PSD_STAGED)
+        copy_row(j->shuttle.incoming + i * stride, psd_tier_row(&j->tier, move.in), stride);
+    if (j->staged && move.out != PSD_NO_PLACE)
+        copy_row(psd_tier_row(&j->tier, move.out), j->shuttle.outgoing + i * stride, stride);
+}
+
+static void put(void *context, size_t begin, size_t end)
+{
+    const job j = *(const job *)context;
+    PSD_STAGGER(i, begin, end, prefetch_move(&j, i), put_one(&j, i))
+}
+
+/* Enters the victims into the index. For a staged table, it also trades the rows. */
+void psd_host_put(psd_cache_table *table, const psd_shuttle *shuttle)
+{
+    job j = job_of(table, shuttle);
+    psd_pool_run(table->cache->pool, shuttle->device.count, GRAIN, put, &j);
+}

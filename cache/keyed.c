@@ -1,0 +1,193 @@
+/* keyed.c: get and set. Each row is read or written where it lies, so a bulk load or a lookup
+ * evicts nothing, and needs no room in the caches. */
+#include <stdlib.h>
+
+#include "cache/state.h"
+#include "core/compose.h"
+
+#define GRAIN 512
+
+typedef struct job {
+    psd_cache_table *table;
+    const uint64_t *keys;
+    size_t count;
+    float *weights, *state; /* only read by a set */
+    bool *found;
+    uint32_t step;
+    size_t first; /* of the keys in the shuttle */
+    psd_shuttle *shuttle;
+} job;
+
+static bool is_padding(const psd_cache_table *table, uint64_t key)
+{
+    return table->spec.has_padding_key && key == table->spec.padding_key;
+}
+
+/* Finds the next keys in both levels. */
+static int locate(job *j)
+{
+    psd_cache *cache = j->table->cache;
+    PSD_TRY(psd_shuttle_take(j->table, j->count - j->first, UINT32_MAX, &j->shuttle));
+    psd_roster device = j->shuttle->device;
+    psd_roster host = {device.count, device.keys, j->shuttle->host_places};
+    memcpy(device.keys, j->keys + j->first, device.count * sizeof *device.keys);
+    PSD_TRY(PSD_CALL(cache->backend, locate, &j->table->levels[PSD_DEVICE].tier, &device));
+    PSD_TRY(PSD_CALL(cache->host, locate, &j->table->levels[PSD_HOST].tier, &host));
+    return psd_break(cache, psd_await_index(cache));
+}
+
+static int ferry(const job *j, bool inward)
+{
+    psd_cache *cache = j->table->cache;
+    psd_shuttle *s = j->shuttle;
+    if (!j->table->levels[PSD_DEVICE].rows)
+        return 0;
+    PSD_TRY(PSD_CALL(cache->backend, ferry, &j->table->levels[PSD_DEVICE].tier, &s->device,
+                     s->incoming, inward));
+    return psd_break(cache, psd_await_swaps(cache));
+}
+
+static bool is_cached(const psd_shuttle *s, size_t i)
+{
+    return (s->device.places[i] & s->host_places[i]) != PSD_NO_PLACE;
+}
+
+/* In the host cache, or else in the shuttle. */
+static float *row_at(const job *j, size_t i)
+{
+    const psd_tier *host = &j->table->levels[PSD_HOST].tier;
+    uint32_t place = j->shuttle->host_places[i];
+    return (float *)(place == PSD_NO_PLACE ? j->shuttle->incoming + i * host->stride
+                                           : psd_tier_row(host, place));
+}
+
+static void enlist(psd_roster *roster, uint64_t key, uint32_t place)
+{
+    roster->keys[roster->count] = key;
+    roster->places[roster->count++] = place;
+}
+
+static void copy_or_zero(float *to, const float *from, size_t count, bool exists)
+{
+    if (exists)
+        memcpy(to, from, count * sizeof *to);
+    else
+        memset(to, 0, count * sizeof *to);
+}
+
+static void read_rows(void *context, size_t begin, size_t end)
+{
+    const job *j = context;
+    const psd_layout layout = j->table->levels[PSD_HOST].tier.layout;
+    for (size_t i = begin; i < end; i++) {
+        const float *row = row_at(j, i);
+        size_t at = j->first + i;
+        bool exists = j->shuttle->uses[i] && psd_row_tail_of(layout, row)->flags & PSD_ROW_EXISTS;
+        copy_or_zero(j->weights + at * layout.width, row, layout.width, exists);
+        if (j->state)
+            copy_or_zero(j->state + at * layout.state_width, row + layout.width, layout.state_width,
+                         exists);
+        if (j->found)
+            j->found[at] = exists;
+    }
+}
+
+static int get_some(job *j)
+{
+    psd_shuttle *s = j->shuttle;
+    PSD_TRY(ferry(j, false));
+    for (uint32_t i = 0; i < s->device.count; i++) {
+        s->uses[i] = is_cached(s, i); /* here: whether it has a record */
+        if (!s->uses[i] && !is_padding(j->table, s->device.keys[i]))
+            enlist(&s->absent, s->device.keys[i], i);
+    }
+    PSD_TRY(psd_store_transfer(j->table, NULL, NULL, &s->absent, s->incoming, s->found));
+    for (uint32_t nth = 0; nth < s->absent.count; nth++)
+        s->uses[s->absent.places[nth]] = s->found[nth];
+    psd_pool_run(j->table->cache->pool, s->device.count, GRAIN, read_rows, j);
+    return 0;
+}
+
+static void write_rows(void *context, size_t begin, size_t end)
+{
+    const job *j = context;
+    const psd_table_spec *spec = &j->table->spec;
+    const psd_layout layout = j->table->levels[PSD_HOST].tier.layout;
+    for (size_t i = begin; i < end; i++) {
+        if (!j->shuttle->uses[i])
+            continue;
+        size_t at = j->first + i;
+        float *row = row_at(j, i);
+        psd_row_compose(spec, j->weights + at * layout.width,
+                        j->state ? j->state + at * layout.state_width : NULL, j->step, row);
+        psd_row_tail_of(layout, row)->flags |= PSD_ROW_DIRTY;
+    }
+}
+
+/* Here `uses` says which positions are their key's last. */
+static int find_last_values(psd_shuttle *s)
+{
+    psd_index seen = {.bucket_count = psd_index_buckets_for(s->device.count)};
+    seen.buckets = aligned_alloc(sizeof(psd_bucket), seen.bucket_count * sizeof(psd_bucket));
+    if (!seen.buckets)
+        return psd_fail(PSD_ENOMEM, "no memory to look for repeated keys");
+    memset(seen.buckets, 0, seen.bucket_count * sizeof(psd_bucket));
+    for (uint32_t i = s->device.count; i--;) {
+        uint64_t key = s->device.keys[i];
+        s->uses[i] = psd_index_find(seen, key, psd_key_hash(key)) == PSD_NO_PLACE;
+        if (s->uses[i])
+            psd_index_insert(seen, key, psd_key_hash(key), i, false);
+        else
+            s->device.places[i] = PSD_NO_PLACE;
+    }
+    free(seen.buckets);
+    return 0;
+}
+
+static int set_some(job *j)
+{
+    psd_shuttle *s = j->shuttle;
+    PSD_TRY(find_last_values(s));
+    for (uint32_t i = 0; i < s->device.count; i++)
+        if (s->uses[i] && !is_cached(s, i))
+            enlist(&s->written, s->device.keys[i], i);
+    psd_pool_run(j->table->cache->pool, s->device.count, GRAIN, write_rows, j);
+    PSD_TRY(ferry(j, true));
+    return psd_store_transfer(j->table, &s->written, s->incoming, NULL, NULL, NULL);
+}
+
+static int run(job *j, int (*some)(job *))
+{
+    PSD_TRY(psd_baton_call_begin(j->table->cache));
+    int rc = psd_table_settle(j->table);
+    while (rc == 0 && j->first < j->count && (rc = locate(j)) == 0) {
+        rc = some(j);
+        j->first += j->shuttle->device.count;
+    }
+    return psd_baton_call_end(j->table->cache, rc);
+}
+
+static int check_arrays(const uint64_t *keys, size_t count, const float *weights)
+{
+    return count && (!keys || !weights) ? psd_fail(PSD_EINVAL, "keys or weights is NULL") : 0;
+}
+
+int psd_cache_get(psd_cache_table *table, const uint64_t *keys, size_t count, float *weights,
+                  float *state, bool *found)
+{
+    PSD_TRY(check_arrays(keys, count, weights));
+    job j = {.table = table, .keys = keys, .count = count};
+    j.weights = weights;
+    j.state = state;
+    j.found = found;
+    return run(&j, get_some);
+}
+
+int psd_cache_set(psd_cache_table *table, const uint64_t *keys, size_t count, const float *weights,
+                  const float *state, uint64_t step)
+{
+    PSD_TRY(check_arrays(keys, count, weights));
+    PSD_TRY(psd_rows_check(&table->spec, &(psd_rows){count, keys, weights, state}));
+    job j = {table, keys, count, (float *)weights, (float *)state, .step = (uint32_t)step};
+    return run(&j, set_some);
+}

@@ -1,0 +1,103 @@
+#include "cache/region.h"
+
+#include <stdlib.h>
+
+#include "core/error.h"
+
+#define CHUNKS_PER_GROWTH 8
+#define LEAST_CHUNK ((size_t)4096)
+#define HUGE_PAGE ((size_t)2 << 20)
+
+/* Where the pages under the first `bytes` end. Large regions keep to huge pages. */
+static size_t page_end(const psd_region *region, size_t bytes)
+{
+    size_t page = region->owner->page_bytes;
+    return psd_round_up(bytes, bytes < 16 * HUGE_PAGE ? page : PSD_MAX(page, HUGE_PAGE));
+}
+
+/* Pinning is ten times faster on pages that are there already. */
+static void touch(void *context, size_t begin, size_t end)
+{
+    for (size_t at = begin; at < end; at += LEAST_CHUNK)
+        ((volatile uint8_t *)context)[at] = 0;
+}
+
+static int add_chunk(psd_region *region, size_t end)
+{
+    uint8_t *start = region->base + page_end(region, region->bytes);
+    size_t bytes = page_end(region, end) - page_end(region, region->bytes);
+    if (bytes)
+        PSD_TRY(PSD_CALL(region->owner, map, start, bytes));
+    if (bytes && region->pinner) {
+        psd_pool_run(region->pool, bytes, HUGE_PAGE, touch, start);
+        int rc = PSD_CALL(region->pinner, pin, start, bytes);
+        if (rc < 0) {
+            PSD_CALL(region->owner, unmap, start, bytes);
+            return rc;
+        }
+    }
+    region->bytes = region->ends[region->chunks++] = end;
+    return 0;
+}
+
+static void shrink(psd_region *region, size_t bytes)
+{
+    while (region->chunks) {
+        size_t begin = region->chunks > 1 ? region->ends[region->chunks - 2] : 0;
+        if (begin < bytes)
+            return;
+        uint8_t *start = region->base + page_end(region, begin);
+        size_t mapped = page_end(region, region->bytes) - page_end(region, begin);
+        if (mapped && region->pinner)
+            PSD_CALL(region->pinner, unpin, start);
+        if (mapped)
+            PSD_CALL(region->owner, unmap, start, mapped);
+        region->chunks--;
+        region->bytes = begin;
+    }
+}
+
+int psd_region_resize(psd_region *region, size_t bytes)
+{
+    size_t before = region->bytes;
+    if (bytes <= before) {
+        shrink(region, bytes);
+        return 0;
+    }
+    if (bytes > region->most_bytes)
+        return psd_fail(PSD_ENOMEM, "%s has less than %zu bytes", region->owner->name, bytes);
+    size_t *ends = realloc(region->ends, (region->chunks + CHUNKS_PER_GROWTH) * sizeof *ends);
+    if (!ends)
+        return psd_fail(PSD_ENOMEM, "no memory to grow a cache");
+    region->ends = ends;
+    if (!region->base) {
+        void *base;
+        PSD_TRY(PSD_CALL(region->owner, reserve, page_end(region, region->most_bytes), &base));
+        region->base = base;
+    }
+    size_t chunk = PSD_MAX(psd_div_up(bytes, CHUNKS_PER_GROWTH), LEAST_CHUNK);
+    while (region->bytes < bytes) {
+        int rc = add_chunk(region, PSD_MIN(region->bytes + chunk, bytes));
+        if (rc < 0) {
+            shrink(region, before);
+            return rc;
+        }
+    }
+    return 0;
+}
+
+size_t psd_region_floor(const psd_region *region, size_t bytes)
+{
+    size_t chunks = region->chunks;
+    while (chunks && region->ends[chunks - 1] > bytes)
+        chunks--;
+    return chunks ? region->ends[chunks - 1] : 0;
+}
+
+void psd_region_fini(psd_region *region)
+{
+    shrink(region, 0);
+    if (region->base)
+        PSD_CALL(region->owner, unreserve, region->base, page_end(region, region->most_bytes));
+    free(region->ends);
+}

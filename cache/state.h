@@ -1,0 +1,258 @@
+/* state.h: what the files of cache/ share.
+ *
+ * Three things guard it, taken in this order:
+ *   `calls`  makes the caller's calls take turns, all but prefetch.
+ *   The baton (`busy`) belongs to whoever moves rows: the look-ahead thread, or a caller that
+ *            cannot wait for it. It covers the levels, budgets, workspaces, shuttles and stats.
+ *   `lock`   covers the lists of tickets and their flags, and is never held across a wait.
+ *
+ * (1) A key has a row in at most one level, and that row is the newest.
+ * (2) The rows of a placed ticket stay where they are, until its last kernel is done.
+ * (3) Being placed is only a saving. Any ticket can lose it, and is placed again when needed.
+ * (4) A failure leaves every row in a level or in the store. If one could not, the cache is
+ *     broken, and refuses every later call. */
+#ifndef PSD_CACHE_STATE_H
+#define PSD_CACHE_STATE_H
+
+#include "cache/cache.h"
+#include "cache/region.h"
+#include "core/error.h"
+#include "core/signal.h"
+
+/* Not now: too much is pinned, or the room would have to be taken. It never leaves cache/. */
+#define PSD_ECROWDED (-100)
+
+#define PSD_SHUTTLES 3
+
+enum { PSD_DEVICE, PSD_HOST, PSD_LEVELS };
+
+/* How far a request for room may go. */
+typedef enum psd_effort {
+    PSD_SPARE,  /* what is free */
+    PSD_FAIR,   /* also what other tables hold beyond their share */
+    PSD_NEEDED, /* also what other tickets and tables need: the caller is waiting */
+} psd_effort;
+
+/* A tier, with its memory and its policy. */
+typedef struct psd_level {
+    psd_cache_table *table;
+    int which;
+    psd_tier tier;
+    psd_region region; /* rows, entries, index */
+    uint32_t rows;
+    uint32_t most_rows;   /* the user's cap */
+    uint32_t most_needed; /* by one batch so far */
+    uint32_t cursor;      /* where the next search for victims starts */
+    uint64_t clock;
+    float evictions_per_tick;
+} psd_level;
+
+typedef struct psd_budget {
+    uint64_t limit;
+    uint64_t usable; /* less, after the memory has turned out not to be there */
+    uint64_t rows_bytes, scratch_bytes;
+} psd_budget;
+
+typedef struct psd_workspace {
+    struct psd_workspace *next;
+    psd_plan plan;
+    void *memory;
+    size_t bytes;
+    psd_planner *planner;
+    uint64_t idle_since; /* in uses of any workspace */
+} psd_workspace;
+
+/* Pinned host memory that carries rows and their lists between the levels. */
+typedef struct psd_shuttle {
+    psd_region region;
+    psd_event *started, *finished;
+    psd_cache_table *timed_for; /* whose stats have yet to get this trip's time */
+    bool took_in, took_out;
+
+    psd_roster device; /* the keys, and their places there */
+    uint8_t *uses;     /* their counts */
+    psd_entry *evicted;
+    psd_move *moves, *sorted_moves;
+    psd_roster absent; /* keys that no level has, and their positions in `device` */
+    bool *found;
+    psd_roster written; /* rows for the store */
+    uint32_t *host_places;
+    psd_entry *host_evicted;
+    uint8_t *incoming, *outgoing;
+} psd_shuttle;
+
+typedef struct psd_cache_ticket {
+    struct psd_cache_ticket *next;
+    psd_ticket id;
+    psd_cache_table *table;
+    bool merged; /* from others, for one push */
+    psd_plan_shape shape;
+    psd_plan_head *head;
+    psd_port *ports;
+    uint32_t slot_room; /* in those two */
+    psd_event *input;   /* the keys are written */
+    psd_event *indexed; /* its last plan or probe is done */
+    psd_event *ready;   /* its rows have arrived */
+    psd_event *used;    /* its last pull or push is done */
+
+    /* The baton's: */
+    uint64_t stamp;
+    bool counted;       /* in the stats */
+    uint32_t uncounted; /* of its first misses, those that are not yet */
+
+    /* The lock's: */
+    psd_workspace *workspace; /* set once it is planned */
+    bool placed;
+    bool keys_gone; /* so it cannot be planned again, and keeps its workspace */
+    bool closing, ended;
+    psd_error error; /* that the look-ahead met */
+} psd_cache_ticket;
+
+struct psd_cache_table {
+    struct psd_cache_table *next;
+    psd_cache *cache;
+    psd_table_spec spec;
+    psd_store store;
+    psd_level levels[PSD_LEVELS];
+    bool staged;       /* its rows are narrow, so the CPU visits the host cache, not the device */
+    uint64_t *skipped; /* pinned */
+    psd_stats stats;
+
+    /* The caller's: */
+    psd_event *last_use; /* pulls and pushes follow one another, whatever their streams */
+    uint64_t wait_ns;
+
+    /* The lock's: */
+    psd_ticket horizon;  /* the look-ahead leaves tickets up to this one alone */
+    uint64_t stalled_at; /* and all of them, while this is the cache's `progress` */
+};
+
+/* Pinned memory for what phases report. */
+typedef struct psd_results {
+    psd_plan_report report;
+    uint32_t count;
+} psd_results;
+
+struct psd_cache {
+    psd_backend *backend, *host; /* the second is a CPU backend */
+    psd_pool *pool;
+    pthread_t thread;
+    bool has_thread;
+
+    pthread_mutex_t calls;
+    psd_event *call_event;
+    struct psd_merger *merger; /* room to join the tickets of one push */
+
+    psd_cache_table *tables;
+    psd_budget budgets[PSD_LEVELS];
+    psd_workspace *idle; /* most recently used first */
+    uint64_t workspace_uses;
+    psd_shuttle shuttles[PSD_SHUTTLES];
+    uint32_t next_shuttle;
+    psd_results *results;
+    psd_event *sync_event;
+
+    pthread_mutex_t lock;
+    psd_signal news;
+    psd_cache_ticket *tickets; /* oldest first, with ended ones whose kernels may still run */
+    psd_cache_ticket *spare;
+    psd_ticket last_id;
+    uint32_t open_tickets;
+    uint64_t progress; /* counts what may have made room */
+    bool busy, baton_wanted, closing;
+    psd_cache_ticket *wanted; /* the caller waits for this one to be placed */
+    psd_cache_ticket *active; /* the caller is queueing a kernel for this one */
+    psd_cache_ticket *placing, *planning;
+    psd_error broken;
+};
+
+/* turns.c */
+int psd_call_begin(psd_cache *cache, psd_stream stream);
+int psd_call_end(psd_cache *cache, int rc);
+int psd_baton_call_begin(psd_cache *cache); /* a call that holds the baton throughout */
+int psd_baton_call_end(psd_cache *cache, int rc);
+void psd_baton_take(psd_cache *cache);
+void psd_baton_give(psd_cache *cache);
+void psd_lock(psd_cache *cache);
+void psd_unlock(psd_cache *cache);
+void psd_unlock_and_tell(psd_cache *cache);
+void psd_await_news_locked(psd_cache *cache);
+int psd_break(psd_cache *cache, int rc); /* if rc is a failure */
+/* `meanwhile` may be NULL. */
+int psd_await(psd_cache *cache, psd_event *event, void (*meanwhile)(psd_cache *));
+int psd_await_stream(psd_cache *cache, psd_event *event, psd_stream stream);
+int psd_await_index(psd_cache *cache);
+int psd_await_swaps(psd_cache *cache);
+
+/* batch.c */
+int psd_batch_describe(psd_cache_ticket *ticket, const psd_batch *batch);
+int psd_batch_ports(const psd_cache_ticket *ticket, const psd_matrix *matrices,
+                    const int32_t *slot_ids, psd_port *ports);
+int psd_batch_fault(const psd_plan_head *head);
+
+/* ticket.c. Those that return 1 or 0 say whether they found anything to do. */
+int psd_ticket_open(psd_cache_table *table, const psd_batch *batch, psd_stream stream, bool merged,
+                    psd_cache_ticket **ticket);
+int psd_ticket_find(psd_cache_table *table, psd_ticket id, psd_cache_ticket **ticket);
+void psd_ticket_end_locked(psd_cache_ticket *ticket);
+int psd_ticket_release(psd_cache_ticket *ticket);
+void psd_tickets_retire(psd_cache *cache);
+int psd_tickets_await_ended(psd_cache *cache);
+int psd_tickets_revoke(psd_cache_table *table);
+int psd_tickets_yield_workspace(psd_cache *cache);
+uint32_t psd_tickets_pinned_age(psd_cache_table *table);
+int psd_tickets_close(psd_cache_table *table);
+void psd_tickets_free_spare(psd_cache *cache);
+
+/* pipeline.c */
+void *psd_look_ahead(void *context);
+int psd_ticket_hold(psd_cache_ticket *ticket); /* leaves it placed and active */
+
+/* workspace.c */
+int psd_workspace_get(psd_cache_ticket *ticket, psd_effort effort, psd_workspace **workspace);
+void psd_workspace_put(psd_cache *cache, psd_workspace *workspace);
+bool psd_workspace_drop_idle(psd_cache *cache);
+
+/* budget.c */
+uint64_t psd_budget_room(const psd_budget *budget);
+void psd_budget_refused(psd_budget *budget, uint64_t bytes);
+int psd_budget_too_small(psd_cache_table *table, int which, uint32_t rows, uint64_t scratch_bytes);
+int psd_budget_trim(psd_cache *cache, int which, const psd_level *taker, uint64_t bytes,
+                    psd_effort effort);
+int psd_budget_grow(psd_level *level, uint64_t wanted, uint32_t needed, psd_effort effort);
+
+/* level.c */
+void psd_level_init(psd_level *level, psd_cache_table *table, int which);
+uint32_t psd_level_rows_in(const psd_level *level, uint64_t bytes);
+int psd_level_resize(psd_level *level, uint32_t capacity); /* drops the rows beyond it */
+int psd_level_await(psd_level *level);
+void psd_level_tick(psd_level *level);
+int psd_level_choose(psd_level *level, psd_choice choice, uint32_t *evictions);
+
+/* shuttle.c */
+int psd_shuttles_open(psd_cache *cache);
+void psd_shuttles_close(psd_cache *cache);
+/* Its `device` count is a share of `rows`, and at most `most`. */
+int psd_shuttle_take(psd_cache_table *table, size_t rows, uint32_t most, psd_shuttle **shuttle);
+void psd_shuttles_account(psd_cache *cache);
+
+/* swap.c */
+int psd_swap_in(psd_cache_ticket *ticket, psd_effort effort);
+
+/* host.c */
+uint32_t psd_host_take(psd_cache_table *table, psd_shuttle *shuttle);
+int psd_host_fetch(psd_cache_table *table, psd_shuttle *shuttle);
+void psd_host_put(psd_cache_table *table, const psd_shuttle *shuttle);
+
+/* flush.c */
+int psd_store_transfer(psd_cache_table *table, const psd_roster *writes, uint8_t *written_rows,
+                       const psd_roster *fetches, uint8_t *fetched_rows, bool *found);
+int psd_table_settle(psd_cache_table *table);
+int psd_level_shrink(psd_level *level, uint32_t capacity); /* saves the rows beyond it */
+
+#define PSD_COUNT_ROWS(table, swap, count)                                                         \
+    ((table)->stats.swap##_rows += (count),                                                        \
+     (table)->stats.swap##_bytes +=                                                                \
+     (uint64_t)(count)*psd_row_bytes((table)->levels[PSD_DEVICE].tier.layout))
+
+#endif

@@ -1,0 +1,176 @@
+/* swap.c: brings a ticket's missing rows to the device, one shuttle at a time.
+ *
+ * A trip picks device victims, settles the host cache and the store, and then queues the moves and
+ * returns. Wide rows are traded by a kernel that visits each host place once, in address order.
+ * Such visits are too slow for narrow rows, which the CPU trades through the shuttle instead. */
+#include "cache/state.h"
+#include "core/system.h"
+
+#define SORT_BITS 14
+
+typedef struct trip {
+    psd_cache_ticket *ticket;
+    psd_shuttle *shuttle;
+    uint32_t first; /* among the ticket's misses */
+    uint32_t evictions, host_hits;
+    uint32_t admitted;
+} trip;
+
+static uint32_t sort_bin(psd_move move, uint32_t shift, uint32_t last)
+{
+    return PSD_MIN(PSD_MIN(move.in, move.out) >> shift, last);
+}
+
+/* Roughly, by host place. Returns how many of the moves have anything to do. */
+static uint32_t sort_moves(psd_shuttle *s, uint32_t host_places)
+{
+    const uint32_t count = s->device.count;
+    const uint32_t bits = PSD_MIN(psd_bit_width(count / 2), SORT_BITS);
+    const uint32_t shift = psd_bit_width(host_places >> bits);
+    const uint32_t last = 1U << bits; /* for those that visit no host place */
+    uint32_t starts[(1 << SORT_BITS) + 2];
+    memset(starts, 0, (last + 2) * sizeof *starts);
+    for (const psd_move *move = s->moves; move < s->moves + count; move++)
+        starts[sort_bin(*move, shift, last) + 1] += (move->in & move->out) != PSD_NO_PLACE;
+    for (uint32_t bin = 0; bin <= last; bin++)
+        starts[bin + 1] += starts[bin];
+    for (const psd_move *move = s->moves; move < s->moves + count; move++)
+        if ((move->in & move->out) != PSD_NO_PLACE)
+            s->sorted_moves[starts[sort_bin(*move, shift, last)]++] = *move;
+    return starts[last + 1];
+}
+
+/* The misses that the store failed keep their victims where they are. */
+static void leave_out_absent(trip *t)
+{
+    psd_shuttle *s = t->shuttle;
+    t->admitted = t->host_hits;
+    for (uint32_t i = 0; i < s->device.count; i++)
+        if (s->moves[i].in == PSD_NO_PLACE) {
+            s->device.places[i] = PSD_NO_PLACE;
+            t->evictions -= psd_mark_uses(s->evicted[i].mark) != 0;
+        }
+}
+
+static void count_trip(const trip *t)
+{
+    psd_cache_table *table = t->ticket->table;
+    psd_shuttle *s = t->shuttle;
+    table->levels[PSD_DEVICE].rows += t->admitted - t->evictions;
+    table->levels[PSD_HOST].rows += t->evictions - t->host_hits;
+    table->stats.device_evictions += t->evictions;
+    PSD_COUNT_ROWS(table, host_to_device, t->admitted - s->absent.count);
+    PSD_COUNT_ROWS(table, device_to_host, t->evictions);
+    s->timed_for = table;
+    s->took_in = t->admitted > s->absent.count;
+    s->took_out = t->evictions;
+    if (t->admitted <= t->ticket->uncounted) {
+        t->ticket->uncounted -= t->admitted;
+        table->stats.host_hits += t->host_hits;
+        table->stats.new_rows += s->absent.count;
+    }
+}
+
+static int queue_rows(const trip *t)
+{
+    psd_cache_table *table = t->ticket->table;
+    psd_backend *backend = table->cache->backend;
+    const psd_tier *device = &table->levels[PSD_DEVICE].tier;
+    const psd_tier *host = &table->levels[PSD_HOST].tier;
+    psd_shuttle *s = t->shuttle;
+    if (table->staged && s->took_in)
+        PSD_TRY(PSD_CALL(backend, ferry, device, &s->device, s->incoming, true));
+    if (!table->staged) {
+        psd_exchange exchange = {s->sorted_moves, sort_moves(s, host->used), host->rows,
+                                 s->incoming};
+        PSD_TRY(PSD_CALL(backend, record, s->started, backend->swap_stream));
+        if (exchange.count)
+            PSD_TRY(PSD_CALL(backend, exchange, device, &exchange));
+    }
+    psd_origin origin = psd_origin_of(&table->spec);
+    return s->absent.count ? PSD_CALL(backend, create, device, &s->absent, &origin) : 0;
+}
+
+/* From here on there is no way back. */
+static int commit(trip *t, bool fetched)
+{
+    psd_cache_table *table = t->ticket->table;
+    psd_cache *cache = table->cache;
+    psd_backend *backend = cache->backend;
+    psd_shuttle *s = t->shuttle;
+    if (table->staged && t->evictions)
+        PSD_TRY(psd_await(cache, s->finished, NULL));
+    if (!fetched)
+        leave_out_absent(t);
+    count_trip(t);
+    PSD_TRY(PSD_CALL(backend, admit, &table->levels[PSD_DEVICE].tier, &t->ticket->workspace->plan,
+                     t->first, &s->device, s->uses));
+    PSD_TRY(PSD_CALL(backend, record, cache->sync_event, backend->index_stream));
+
+    if (!table->staged)
+        PSD_TRY(queue_rows(t));
+    uint64_t start = psd_now_ns();
+    if (t->evictions || t->host_hits)
+        psd_host_put(table, s);
+    table->stats.host_index_ns += psd_now_ns() - start;
+    if (table->staged)
+        PSD_TRY(queue_rows(t));
+    PSD_TRY(PSD_CALL(backend, follow, backend->swap_stream, cache->sync_event));
+    return PSD_CALL(backend, record, s->finished, backend->swap_stream);
+}
+
+static int pick_victims(trip *t)
+{
+    psd_cache_table *table = t->ticket->table;
+    psd_backend *backend = table->cache->backend;
+    psd_level *level = &table->levels[PSD_DEVICE];
+    psd_shuttle *s = t->shuttle;
+    uint64_t start = psd_now_ns();
+    PSD_TRY(PSD_CALL(backend, list_misses, &t->ticket->workspace->plan, t->first, &s->device));
+    psd_choice choice = {.wanted = s->device.count,
+                         .pinned_age = psd_tickets_pinned_age(table),
+                         .places = s->device.places,
+                         .victims = s->evicted};
+    PSD_TRY(psd_level_choose(level, choice, &t->evictions));
+    table->stats.evict_ns += psd_now_ns() - start;
+    if (!table->staged)
+        return 0;
+    PSD_TRY(PSD_CALL(backend, record, s->started, backend->swap_stream));
+    if (!t->evictions)
+        return 0;
+    PSD_TRY(PSD_CALL(backend, ferry, &level->tier, &s->device, s->outgoing, false));
+    return PSD_CALL(backend, record, s->finished, backend->swap_stream);
+}
+
+static int make_trip(trip *t)
+{
+    psd_cache_table *table = t->ticket->table;
+    PSD_TRY(pick_victims(t));
+    uint64_t start = psd_now_ns();
+    t->admitted = t->shuttle->device.count;
+    t->host_hits = psd_host_take(table, t->shuttle);
+    table->stats.host_index_ns += psd_now_ns() - start;
+    int rc = t->host_hits < t->admitted ? psd_host_fetch(table, t->shuttle) : 0;
+    PSD_TRY(psd_break(table->cache, commit(t, rc == 0)));
+    return rc;
+}
+
+int psd_swap_in(psd_cache_ticket *ticket, psd_effort effort)
+{
+    psd_cache_table *table = ticket->table;
+    psd_level *device = &table->levels[PSD_DEVICE];
+    psd_level *host = &table->levels[PSD_HOST];
+    const psd_plan_report report = ticket->head->report;
+    uint64_t wanted = (uint64_t)device->tier.used + report.misses;
+    PSD_TRY(psd_budget_grow(device, wanted, report.distinct, effort));
+    uint32_t most = report.misses;
+    if (wanted > device->tier.capacity) {
+        PSD_TRY(psd_budget_grow(host, host->tier.used + wanted - device->tier.capacity, 1, effort));
+        most = host->tier.capacity; /* so that every victim of a trip finds a place */
+    }
+    for (trip t = {.ticket = ticket}; t.first < report.misses; t.first += t.admitted) {
+        PSD_TRY(psd_shuttle_take(table, report.misses - t.first, most, &t.shuttle));
+        PSD_TRY(make_trip(&t));
+    }
+    return 0;
+}
