@@ -5,11 +5,11 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/psd
 cores=$(nproc)
 
-build_packages=(build-essential cmake ninja-build pkg-config protobuf-c-compiler
+build_packages=(build-essential cmake help2man ninja-build pkg-config protobuf-c-compiler
     libcmocka-dev libhiredis-dev libinih-dev libjansson-dev libjemalloc-dev libmicrohttpd-dev
-    libprotobuf-c-dev libssl-dev libsystemd-dev libuv1-dev libxxhash-dev zlib1g-dev)
-lint_packages=(clang-format-14 clang-tidy-14 git python3-venv shellcheck)
-test_packages=(python3-dev)
+    libprotobuf-c-dev libssl-dev libsystemd-dev libunistring-dev libuv1-dev libxxhash-dev zlib1g-dev)
+lint_packages=(ca-certificates clang-format-14 clang-tidy-14 git python3-venv shellcheck)
+test_packages=(file redis-tools systemd)
 
 say() {
     printf '\n== %s\n' "$*"
@@ -20,9 +20,15 @@ usage() {
     sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"
 }
 
-# install_packages PACKAGE...: installs those that are missing, through sudo unless run as root.
+apt_get() {
+    local command=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+    ((EUID == 0)) || command=(sudo "${command[@]}")
+    "${command[@]}" "$@"
+}
+
+# install_packages PACKAGE...: installs those that are missing.
 install_packages() {
-    local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+    local package missing=()
     if ! command -v apt-get >/dev/null; then
         echo "This is not Debian or Ubuntu, so going on as if these were installed: $*" >&2
         return
@@ -33,29 +39,32 @@ install_packages() {
     done
     ((${#missing[@]})) || return 0
     say "Installing ${missing[*]}"
-    ((EUID == 0)) || apt=(sudo "${apt[@]}")
-    "${apt[@]}" update
-    "${apt[@]}" -o DPkg::Lock::Timeout=300 install -y --no-install-recommends "${missing[@]}" >/dev/null
+    apt_get update
+    apt_get install -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# make_venv NAME REQUIREMENT...: makes $cache/NAME, unless it already holds just these.
-make_venv() {
-    local venv=$cache/$1
-    shift
+# venv FOLDER REQUIREMENT...
+venv() {
+    python3 -m venv "$1" && "$1/bin/pip" install --quiet "${@:2}"
+}
+
+# make_env NAME MAKER ARGUMENT...: has MAKER make the folder $cache/NAME, unless it has done so
+# already with these arguments.
+make_env() {
+    local folder=$cache/$1 maker=$2
+    shift 2
     mkdir -p "$cache"
     (
         flock 9
-        [[ $(cat "$venv/installed" 2>/dev/null) == "$*" ]] && exit
-        python3 -m venv --clear "$venv" &&
-            "$venv/bin/pip" install --quiet --no-compile "$@" &&
-            echo "$*" >"$venv/installed"
-    ) 9>"$venv.lock"
+        [[ $(cat "$folder/installed" 2>/dev/null) == "$*" ]] && exit
+        rm -rf "$folder" && "$maker" "$folder" "$@" && echo "$*" >"$folder/installed"
+    ) 9>"$folder.lock"
 }
 
 # build_in FOLDER [CMAKE_OPTION...]
 build_in() {
     local folder=$root/$1
     shift
-    cmake -S "$root" -B "$folder" -G Ninja --log-level=WARNING "$@" &&
+    cmake -S "$root" -B "$folder" -G Ninja --no-warn-unused-cli --log-level=WARNING "$@" &&
         cmake --build "$folder" --parallel "$cores"
 }
