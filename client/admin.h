@@ -9,16 +9,11 @@
 #ifndef PSD_CLIENT_ADMIN_H
 #define PSD_CLIENT_ADMIN_H
 
+#include "proto/keys.h"
 #include "psd.h"
 #include "server/server.h"
 
 /* ---- Keys ---- */
-
-typedef enum psd_role {
-    PSD_ROLE_READ = 1, /* read rows, and list anything */
-    PSD_ROLE_WRITE,    /* also train, load, and change tables */
-    PSD_ROLE_ADMIN,    /* also restore, fork, drop, import and shrink */
-} psd_role;
 
 /* Writes a new key to a new file that only its owner can read; PSD_EEXIST if there is one.
  * A server takes several files, or their lines joined in one. */
@@ -148,6 +143,11 @@ typedef struct psd_changes {
 
 /* psd_scan_next with more detail, for either kind of scan. Both counts are zero at the end. */
 int psd_admin_scan_next(psd_scan *scan, psd_changes *changes);
+
+/* The key_add of each slot in the last batch that trained the table; none if all were zero.
+ * `constants` has room for PSD_MAX_SLOTS. Checkpoints keep them, and an editor may set them. */
+int psd_admin_slot_constants(psd_table *table, uint64_t *constants, size_t *count);
+int psd_admin_set_slot_constants(psd_table *table, const uint64_t *constants, size_t count);
 
 typedef struct psd_share {
     const char *address;

@@ -28,6 +28,7 @@ extern "C" {
 #define PSD_MAX_TICKETS 4096          /* open tickets of a client */
 #define PSD_MAX_SLOT_ID (1 << 24)
 #define PSD_MAX_ADMIT_AFTER 65535
+#define PSD_MAX_SERVERS 1024
 #define PSD_MAX_TABLES 1024            /* in a job */
 #define PSD_MAX_CHECKPOINTS 4096       /* named ones in a job */
 #define PSD_MAX_STATE_BYTES (1U << 30) /* of all ranks together, at a checkpoint */
@@ -354,7 +355,7 @@ PSD_API int psd_checkpoint(psd_client *client, const char *name);
 
 /* The same in two halves. Training may go on after the first, while the disks write. The second
  * reports how the last checkpoint ended, an automatic one too; a failure that nobody has waited
- * for is returned by a later psd_step, having done its job, or by the next psd_checkpoint_begin. */
+ * for is returned by a later psd_step or psd_checkpoint_begin, having done its own job. */
 PSD_API int psd_checkpoint_begin(psd_client *client, const char *name);
 PSD_API int psd_checkpoint_wait(psd_client *client);
 

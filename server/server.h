@@ -65,6 +65,8 @@ int psd_server_reload(psd_server *server, const psd_server_options *options);
 /* The listeners as a list like `listen`, with the ports that were chosen. */
 const char *psd_server_address(const psd_server *server);
 
+uint32_t psd_server_connections(const psd_server *server);
+
 /* Whether every event loop has turned within `within_ms`; an idle one turns every 100 ms.
  * It takes no lock, so it suits a watchdog. */
 bool psd_server_alive(const psd_server *server, uint32_t within_ms);
@@ -137,5 +139,8 @@ typedef struct psd_server_stats {
 /* A snapshot, from any thread. */
 int psd_server_stats_take(psd_server *server, psd_server_stats *stats);
 void psd_server_stats_free(psd_server_stats *stats);
+
+/* About what a server's memory grows by for each row of a large table. */
+double psd_server_bytes_per_row(const psd_table_spec *spec);
 
 #endif

@@ -1,0 +1,173 @@
+/* client.h: what the files of the client share.
+ *
+ * Public calls take turns under `lock`, except psd_prefetch. Besides the callers there are the
+ * cache's threads, which move rows; a heartbeat; and, while a checkpoint is written, its follower.
+ */
+#ifndef PSD_CLIENT_CLIENT_H
+#define PSD_CLIENT_CLIENT_H
+
+#include "cache/cache.h"
+#include "client/admin.h"
+#include "client/cluster.h"
+#include "core/hash.h"
+#include "server/archive.h"
+
+struct psd_admin {
+    psd_cluster cluster;
+};
+
+struct psd_table {
+    psd_table *next;
+    psd_client *client;
+    psd_cache_table
+        *cache; /* NULL once the table is gone; the handle stays until the client ends */
+    uint64_t id;
+    uint32_t row_bytes;
+    char name[PSD_MAX_NAME + 1];
+    psd_table_spec spec;
+    _Atomic uint64_t pushes;
+    uint64_t skipped; /* that the caller has been told of */
+    pthread_mutex_t constants_lock;
+    psd_buffer constants;
+};
+
+/* A thread in the background. */
+typedef struct psd_helper {
+    pthread_t thread;
+    bool started;
+    atomic_bool cancel;
+    psd_channel *channels;
+} psd_helper;
+
+struct psd_client {
+    unsigned forks; /* of the process that opened it */
+    pthread_mutex_t lock;
+    psd_cluster cluster;
+    uint32_t rank, ranks, interval_ms;
+    bool warm_start;
+    psd_pool *pool;
+    psd_cache *cache;
+    psd_table *tables;
+    PsdCommit *origin; /* the checkpoint that it started from */
+    char origin_id[PSD_ID_BYTES];
+
+    /* Rows on their way, under transfer_lock. */
+    pthread_mutex_t transfer_lock;
+    psd_channel *lanes;
+    size_t lanes_each;                /* to a server */
+    uint32_t lane_of[PSD_PARTITIONS]; /* UINT32_MAX for another rank's */
+    psd_buffer routes, jobs;
+    bool discarding; /* the caches hold rows from before a restore */
+
+    psd_buffer state;
+    const PsdCommit *imported; /* gives the sizes of several ranks' states in `state` */
+    bool changed;              /* since the last checkpoint */
+    bool stepped;              /* it has called psd_step */
+    bool pushed;               /* since then */
+    bool uneven;               /* it started from rows that are not all of one step */
+    bool refused;              /* its first step did not continue the job's */
+    uint64_t arrivals;
+
+    /* Shared with the helpers. */
+    pthread_mutex_t shared_lock;
+    pthread_cond_t shared_changed;
+    uint64_t step;
+    bool advanced;              /* it has completed a step */
+    uint64_t plan, bid, target; /* of the next automatic checkpoint; see server/round.c */
+    uint64_t last_plan;
+    atomic_bool lost; /* nothing more can be done, for this reason: */
+    psd_error loss;
+    atomic_bool saving;
+    uint64_t draft; /* the id of the checkpoint that this client leads, or 0 */
+    psd_error save_error;
+    uint32_t lease_ms;
+    psd_helper heart, follower;
+};
+
+/* Refuses NULL, a forked child and a client that has lost its job. */
+int psd_client_check(psd_client *client);
+int psd_table_check(psd_table *table);
+int psd_check_writer(const psd_client *client);
+unsigned psd_forks(void);
+
+/* Returns `code`. PSD_ESTALE is for good, and every later call gets it. */
+int psd_client_note(psd_client *client, int code);
+
+/* The body of a public call: runs `expression` in turn, once `check` has passed. */
+#define PSD_IN_TURN(check, client, expression)                                                     \
+    PSD_TRY(check);                                                                                \
+    pthread_mutex_lock(&(client)->lock);                                                           \
+    int psd_turn_rc = psd_client_note(client, expression);                                         \
+    pthread_mutex_unlock(&(client)->lock);                                                         \
+    return psd_turn_rc
+#define PSD_CLIENT_CALL(client, expression)                                                        \
+    PSD_IN_TURN(psd_client_check(client), client, expression)
+#define PSD_TABLE_CALL(table, expression)                                                          \
+    PSD_IN_TURN(psd_table_check(table), (table)->client, expression)
+
+#define psd_require(pointer) ((pointer) ? 0 : psd_fail(PSD_EINVAL, "`%s` is NULL", #pointer))
+#define psd_check_size(pointer)                                                                    \
+    ((pointer) && (pointer)->size == sizeof *(pointer)                                             \
+         ? 0                                                                                       \
+         : psd_fail(PSD_EINVAL, "`%s` must be given, with its `size` set to its sizeof",           \
+                    #pointer))
+
+/* ---- lease.c ---- */
+
+/* Takes a lease, has the servers load the job, and starts the heartbeat. */
+int psd_lease_take(psd_client *client, const char *checkpoint);
+
+/* Gives the job up without saving, as far as the servers can be reached soon. */
+void psd_lease_drop(psd_client *client);
+void psd_helper_stop(psd_client *client, psd_helper *helper);
+
+/* The plan whose target is `step`, or 0. It waits if the ranks have yet to agree. */
+int psd_plan_at(psd_client *client, uint64_t step, uint64_t *plan);
+
+/* ---- checkpoint.c. These are called in turn. ---- */
+
+/* With `plan`, an automatic checkpoint. */
+int psd_round_begin(psd_client *client, const char *name, uint64_t plan, bool closing);
+int psd_round_wait(psd_client *client);
+
+/* The failure of a checkpoint that has ended unnoticed, once. */
+int psd_round_news(psd_client *client);
+
+/* ---- history.c ---- */
+
+/* Passes on the reply to a request that changed a job's commit records. Servers prune and merge. */
+int psd_settle(psd_channel *channels, const PsdReply *reply);
+
+/* The reply, with its checked commit, stays in the first control channel, as do the states. */
+int psd_lookup(psd_cluster *cluster, const char *name);
+psd_checkpoint_info psd_checkpoint_info_of(const PsdCheckpointEntry *entry, char id[PSD_ID_BYTES]);
+
+/* ---- store.c ---- */
+
+int psd_store_open(psd_client *client, uint32_t threads);
+int psd_store_exchange(void *table, const psd_row_list *writes, const psd_row_list *fetches,
+                       bool *found);
+
+/* PSD_EINVAL for a key of another rank. */
+int psd_check_slice(const psd_client *client, uint64_t key);
+
+/* Writes entries past the caches, which it empties. */
+int psd_store_entries(psd_table *table, const psd_buffer *entries);
+
+/* ---- table.c, step.c and scan.c. These are called in turn. ---- */
+
+/* Takes the name, the rates, the push count and the slot constants. */
+int psd_table_adopt(psd_table *table, const PsdTable *record);
+void psd_table_end(psd_table *table);
+int psd_table_set_constants(psd_table *table, const uint64_t *constants, size_t count);
+
+/* Leaves each server's rows and bytes in its control channel. */
+int psd_table_count(psd_client *client, uint64_t table, uint64_t *rows, uint64_t *bytes);
+
+/* PSD_ENONFINITE, once, if updates of any table have been skipped. */
+int psd_report_skipped(psd_client *client);
+
+/* The next entries of a scan, unadmitted ones and deletions included; none at the end. */
+int psd_scan_entries(psd_scan *scan, const uint8_t **entries, size_t *count);
+
+#endif

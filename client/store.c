@@ -1,0 +1,227 @@
+/* store.c: the servers, as the store behind a table's caches.
+ *
+ * A partition always uses the same lane, which is one ordered connection. The lanes run on the
+ * pool's threads, and each pipelines frames that carry both writes and fetches. */
+#include <inttypes.h>
+
+#include "client/client.h"
+#include "core/hash.h"
+
+#define FRAME_BYTES (256U << 10) /* of records, each way: it stays in a core's cache at both ends  \
+                                  */
+#define AHEAD 8
+#define STRIPE_RUN 8 /* partitions that share a lock on the server, and so share a lane */
+
+typedef struct share {
+    const psd_row_list *list;
+    uint32_t *items; /* positions in the list */
+    size_t count, per_frame;
+} share;
+
+typedef struct lane_job {
+    psd_errand errand;
+    const psd_table *table;
+    psd_channel *channel;
+    share writes, fetches;
+    bool *found;
+    psd_error error;
+} lane_job;
+
+/* The items of one frame. */
+static share slice(share all, size_t frame)
+{
+    size_t begin = PSD_MIN(frame * all.per_frame, all.count);
+    return (share){all.list, all.items + begin, PSD_MIN(all.per_frame, all.count - begin), 0};
+}
+
+static inline uint8_t *record_of(share s, size_t i)
+{
+    return s.list->rows + s.list->places[s.items[i]] * s.list->stride;
+}
+
+static int build_frame(psd_errand *errand, psd_channel *channel, size_t index)
+{
+    const lane_job *job = (const lane_job *)errand;
+    size_t row_bytes = job->table->row_bytes;
+    share writes = slice(job->writes, index);
+    share fetches = slice(job->fetches, index);
+    PSD_TRY(psd_buffer_reset(&channel->body, writes.count * (PSD_KEY_BYTES + row_bytes) +
+                                                 fetches.count * PSD_KEY_BYTES));
+    uint8_t *out = channel->body.data;
+    for (size_t i = 0; i < writes.count; i++, out += PSD_KEY_BYTES + row_bytes) {
+        if (i + AHEAD < writes.count)
+            psd_prefetch_record(record_of(writes, i + AHEAD), row_bytes);
+        const uint8_t *record = record_of(writes, i);
+        memcpy(out, &writes.list->keys[writes.items[i]], PSD_KEY_BYTES);
+        memcpy(out + PSD_KEY_BYTES, record, row_bytes);
+        *psd_record_flags(out + PSD_KEY_BYTES, row_bytes) =
+            *psd_record_flags(record, row_bytes) & ~PSD_ROW_DIRTY;
+    }
+    for (size_t i = 0; i < fetches.count; i++, out += PSD_KEY_BYTES)
+        memcpy(out, &fetches.list->keys[fetches.items[i]], PSD_KEY_BYTES);
+    PsdRequest request = PSD_REQUEST__INIT;
+    request.table_id = job->table->id;
+    request.row_bytes = (uint32_t)row_bytes;
+    request.writes = (uint32_t)writes.count;
+    request.fetches = (uint32_t)fetches.count;
+    /* The frames that have writes come first, so they are numbered without gaps. */
+    request.sequence = writes.count ? channel->sequence + 1 + index - errand->done : 0;
+    return psd_channel_send(channel, PSD_OP__EXCHANGE, &request, channel->body.data,
+                            channel->body.size);
+}
+
+static int take_frame(psd_errand *errand, psd_channel *channel)
+{
+    const lane_job *job = (const lane_job *)errand;
+    size_t row_bytes = job->table->row_bytes;
+    share fetches = slice(job->fetches, errand->done);
+    const uint8_t *marks = channel->frame.payload;
+    size_t at = psd_round_up(fetches.count, 8);
+    size_t found = 0;
+    for (size_t i = 0; i < fetches.count && at <= channel->frame.payload_bytes; i++)
+        found += marks[i] != 0;
+    if (at + found * row_bytes != channel->frame.payload_bytes)
+        return psd_fail(PSD_EPROTOCOL, "its rows do not fit their frame");
+    channel->sequence += slice(job->writes, errand->done).count > 0;
+    for (size_t i = 0; i < fetches.count; i++) {
+        if (i + AHEAD < fetches.count && marks[i + AHEAD])
+            psd_prefetch_record(record_of(fetches, i + AHEAD), row_bytes);
+        job->found[fetches.items[i]] = marks[i];
+        if (marks[i]) {
+            memcpy(record_of(fetches, i), marks + at, row_bytes);
+            at += row_bytes;
+        }
+    }
+    return 0;
+}
+
+static void run_lanes(void *context, size_t begin, size_t end)
+{
+    for (lane_job *job = (lane_job *)context + begin; job < (lane_job *)context + end; job++) {
+        int rc = job->errand.count ? psd_channel_run(job->channel, &job->errand) : 0;
+        if (rc < 0)
+            psd_error_save(&job->error, rc);
+    }
+}
+
+int psd_check_slice(const psd_client *client, uint64_t key)
+{
+    uint32_t owner = psd_partition_rank(psd_hash_partition(psd_key_hash(key)), client->ranks);
+    return owner == client->rank
+               ? 0
+               : psd_fail(PSD_EINVAL,
+                          "key %" PRIu64 " belongs to rank %u, and this is rank %u of %u: "
+                          "route keys with psd_route",
+                          key, owner, client->rank, client->ranks);
+}
+
+static share *share_in(lane_job *job, bool writes)
+{
+    return writes ? &job->writes : &job->fetches;
+}
+
+/* Sorts a list's positions by lane into `items`, which has room for two numbers a key. */
+static int deal(const psd_client *client, const psd_row_list *list, bool writes, uint32_t *items)
+{
+    lane_job *jobs = (lane_job *)client->jobs.data;
+    size_t lanes = client->jobs.size / sizeof *jobs;
+    uint32_t *lane_of = items + list->count;
+    for (size_t i = 0; i < list->count; i++) {
+        lane_of[i] = client->lane_of[psd_hash_partition(psd_key_hash(list->keys[i]))];
+        if (lane_of[i] == UINT32_MAX)
+            return psd_check_slice(client, list->keys[i]);
+        share_in(&jobs[lane_of[i]], writes)->count++;
+    }
+    for (size_t lane = 0; lane < lanes; lane++) {
+        share *s = share_in(&jobs[lane], writes);
+        size_t count = s->count;
+        *s = (share){.list = list, .items = items};
+        items += count;
+    }
+    for (size_t i = 0; i < list->count; i++) {
+        share *s = share_in(&jobs[lane_of[i]], writes);
+        s->items[s->count++] = (uint32_t)i;
+    }
+    return 0;
+}
+
+int psd_store_open(psd_client *client, uint32_t threads)
+{
+    psd_cluster *cluster = &client->cluster;
+    client->lanes_each = psd_div_up(threads, cluster->count);
+    for (uint32_t partition = 0; partition < PSD_PARTITIONS; partition++) {
+        size_t server = psd_partition_server(partition, (uint32_t)cluster->count);
+        size_t turn = partition / PSD_MAX(STRIPE_RUN, client->ranks) % client->lanes_each;
+        bool own = psd_partition_rank(partition, client->ranks) == client->rank;
+        client->lane_of[partition] =
+            own ? (uint32_t)(server * client->lanes_each + turn) : UINT32_MAX;
+    }
+    PSD_TRY(
+        psd_buffer_reset(&client->jobs, client->lanes_each * cluster->count * sizeof(lane_job)));
+    return psd_channels_open(cluster, client->lanes_each, cluster->writer, NULL, &client->lanes);
+}
+
+static int transfer_locked(const psd_table *table, const psd_row_list *writes,
+                           const psd_row_list *fetches, bool *found)
+{
+    psd_client *client = table->client;
+    lane_job *jobs = (lane_job *)client->jobs.data;
+    size_t lanes = client->jobs.size / sizeof *jobs;
+    PSD_TRY(psd_client_check(client));
+    PSD_TRY(
+        psd_buffer_reset(&client->routes, 2 * (writes->count + fetches->count) * sizeof(uint32_t)));
+    for (size_t lane = 0; lane < lanes; lane++)
+        jobs[lane] = (lane_job){{PSD_OP__EXCHANGE, 0, 0, build_frame, take_frame},
+                                table,
+                                &client->lanes[lane],
+                                .found = found};
+    PSD_TRY(deal(client, writes, true, (uint32_t *)client->routes.data));
+    PSD_TRY(deal(client, fetches, false, (uint32_t *)client->routes.data + 2 * writes->count));
+    for (lane_job *job = jobs; job < jobs + lanes; job++) {
+        size_t most = PSD_MAX(job->writes.count, job->fetches.count);
+        size_t frames = job->errand.count = psd_div_up(most, FRAME_BYTES / table->row_bytes);
+        job->writes.per_frame = psd_div_up(job->writes.count, PSD_MAX(frames, 1));
+        job->fetches.per_frame = psd_div_up(job->fetches.count, PSD_MAX(frames, 1));
+    }
+    psd_pool_run(client->pool, lanes, 1, run_lanes, jobs);
+    const psd_error *worst = &jobs->error;
+    for (const lane_job *job = jobs; job < jobs + lanes; job++)
+        worst = !worst->code || job->error.code == PSD_ESTALE ? &job->error : worst;
+    return psd_error_raise(worst);
+}
+
+int psd_store_exchange(void *context, const psd_row_list *writes, const psd_row_list *fetches,
+                       bool *found)
+{
+    const psd_table *table = context;
+    psd_client *client = table->client;
+    const psd_row_list none = {0};
+    pthread_mutex_lock(&client->transfer_lock);
+    int rc = transfer_locked(table, writes && !client->discarding ? writes : &none,
+                             fetches ? fetches : &none, found);
+    psd_client_note(client, rc);
+    pthread_mutex_unlock(&client->transfer_lock);
+    return rc;
+}
+
+int psd_store_entries(psd_table *table, const psd_buffer *entries)
+{
+    size_t stride = PSD_KEY_BYTES + table->row_bytes;
+    size_t count = entries->size / stride;
+    if (!count)
+        return 0;
+    psd_buffer arrays = {0};
+    PSD_TRY(psd_cache_flush(table->cache));
+    PSD_TRY(psd_buffer_reset(&arrays, count * (sizeof(uint64_t) + sizeof(uint32_t))));
+    uint64_t *keys = (uint64_t *)arrays.data;
+    uint32_t *places = (uint32_t *)(keys + count);
+    for (size_t i = 0; i < count; i++) {
+        keys[i] = psd_entry_key(entries->data + i * stride);
+        places[i] = (uint32_t)i;
+    }
+    table->client->changed = true;
+    psd_row_list writes = {count, keys, places, entries->data + PSD_KEY_BYTES, stride};
+    int rc = psd_store_exchange(table, &writes, NULL, NULL);
+    psd_buffer_free(&arrays);
+    return rc < 0 ? rc : psd_cache_forget(table->cache);
+}

@@ -1,0 +1,9 @@
+add_library(psd_server_objects OBJECT archive.c catalogue.c data.c folder.c handover.c history.c
+  job.c ledger.c network.c part.c request.c round.c rowset.c save.c server.c stats.c upkeep.c view.c)
+target_link_libraries(psd_server_objects PUBLIC psd_proto)
+
+# A server with no client, cache or CUDA.
+add_library(psd_server STATIC)
+target_link_libraries(psd_server PUBLIC psd_server_objects psd_proto psd_core)
+
+psd_add_folders(daemon)

@@ -1,0 +1,370 @@
+#include "server/job.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "core/hash.h"
+#include "core/pool.h"
+
+psd_job *psd_jobs_first(psd_server *server)
+{
+    pthread_mutex_lock(&server->lock);
+    psd_job *job = server->jobs;
+    pthread_mutex_unlock(&server->lock);
+    return job;
+}
+
+static psd_job *find_from(psd_job *job, const char *name)
+{
+    while (job && strcmp(job->name, name))
+        job = job->next;
+    return job;
+}
+
+psd_job *psd_job_find(psd_server *server, const char *name)
+{
+    return find_from(psd_jobs_first(server), name);
+}
+
+static int add_locked(psd_server *server, const char *name, psd_job **out)
+{
+    if (server->job_count == PSD_MAX_JOBS)
+        return psd_fail(PSD_EFULL, "it has its limit of %d jobs", PSD_MAX_JOBS);
+    psd_job *job = calloc(1, sizeof *job);
+    if (!job)
+        return psd_no_memory();
+    job->server = server;
+    job->next = server->jobs;
+    (void)snprintf(job->name, sizeof job->name, "%s", name);
+    psd_part__init(&job->saved);
+    pthread_rwlockattr_t kind;
+    pthread_rwlockattr_init(&kind);
+    pthread_rwlockattr_setkind_np(&kind, PTHREAD_RWLOCK_PREFER_WRITER_NONRECURSIVE_NP);
+    pthread_rwlock_init(&job->gate, &kind);
+    pthread_mutex_init(&job->control, NULL);
+    server->job_count++;
+    *out = server->jobs = job;
+    return 0;
+}
+
+int psd_job_get(psd_server *server, const char *name, psd_job **job)
+{
+    pthread_mutex_lock(&server->lock);
+    *job = find_from(server->jobs, name);
+    int rc = *job ? 0 : add_locked(server, name, job);
+    pthread_mutex_unlock(&server->lock);
+    return rc;
+}
+
+/* Takes over `image`, which may be NULL. */
+static void set_image(psd_job *job, PsdCommit *image, psd_chain_shape shape)
+{
+    psd_server *server = job->server;
+    pthread_mutex_lock(&server->lock);
+    psd_message_free(job->image);
+    job->image = image;
+    job->shape = shape;
+    pthread_mutex_unlock(&server->lock);
+    job->pristine = image ? psd_fingerprint(image, server->first, server->end) : 0;
+}
+
+static void drop_rows(psd_job *job)
+{
+    set_image(job, NULL, (psd_chain_shape){0});
+    while (job->set_count)
+        psd_rowset_release(job->sets[--job->set_count]);
+}
+
+/* Refuses the writers of every epoch below `fence`, and ends their save. */
+static void fence_off(psd_job *job, uint64_t fence)
+{
+    job->fence = fence;
+    job->epoch = 0;
+    PSD_CLEAR(job, streams);
+    job->cancel = true;
+    psd_save_join(job);
+    job->cancel = false;
+}
+
+void psd_jobs_free(psd_server *server)
+{
+    for (psd_job *job = server->jobs, *next; job; job = next) {
+        next = job->next;
+        fence_off(job, 0);
+        drop_rows(job);
+        free(job->sets);
+        pthread_rwlock_destroy(&job->gate);
+        pthread_mutex_destroy(&job->control);
+        free(job);
+    }
+}
+
+static void lock_job(psd_job *job)
+{
+    pthread_mutex_lock(&job->control);
+    pthread_rwlock_wrlock(&job->gate);
+}
+
+static void unlock_job(psd_job *job)
+{
+    pthread_rwlock_unlock(&job->gate);
+    pthread_mutex_unlock(&job->control);
+}
+
+psd_rowset *psd_job_rowset(const psd_job *job, uint64_t table)
+{
+    for (size_t i = 0; i < job->set_count; i++)
+        if (psd_rowset_table(job->sets[i])->id == table)
+            return job->sets[i];
+    return NULL;
+}
+
+/* Takes over `set`. */
+static int add_rowset(psd_job *job, psd_rowset *set)
+{
+    psd_rowset **sets = realloc(job->sets, (job->set_count + 1) * sizeof *sets);
+    if (!sets) {
+        psd_rowset_release(set);
+        return psd_no_memory();
+    }
+    job->sets = sets;
+    sets[job->set_count++] = set;
+    return 0;
+}
+
+static int superseded(const psd_job *job)
+{
+    return psd_fail(PSD_ESTALE, "job \"%s\" was taken over, or went back to a checkpoint",
+                    job->name);
+}
+
+int psd_job_check_epoch(const psd_session *session)
+{
+    return session->epoch && session->job->epoch == session->epoch ? 0 : superseded(session->job);
+}
+
+int psd_job_writable(const psd_session *session, uint64_t table, psd_rowset **set)
+{
+    PSD_TRY(psd_job_check_epoch(session));
+    *set = psd_job_rowset(session->job, table);
+    return *set ? 0 : psd_fail(PSD_ENOTFOUND, "the table has been dropped");
+}
+
+int psd_job_exclusively(psd_call *call, psd_handler *change)
+{
+    lock_job(call->session->job);
+    int rc = psd_job_check_epoch(call->session);
+    if (rc == 0)
+        rc = change(call);
+    unlock_job(call->session->job);
+    return rc;
+}
+
+/* ---- Loading ---- */
+
+uint64_t psd_fingerprint(const PsdCommit *commit, uint32_t first, uint32_t end)
+{
+    uint64_t hash = psd_key_hash((uint64_t)first << 32 | end);
+    for (size_t i = 0; i < commit->n_parts; i++)
+        if (commit->parts[i]->first < end && first < commit->parts[i]->end)
+            hash = psd_key_hash(psd_key_hash(hash ^ commit->parts[i]->id) ^ commit->parts[i]->seal);
+    return hash | 2;
+}
+
+int psd_image_open_safely(psd_server *server, const PsdCommit *commit, uint32_t first, uint32_t end,
+                          psd_image **image)
+{
+    pthread_mutex_lock(&server->files_lock);
+    int rc = psd_image_open(&server->checkpoints, commit, first, end, image);
+    pthread_mutex_unlock(&server->files_lock);
+    return rc;
+}
+
+typedef struct table_load {
+    psd_server *server;
+    const psd_image *image;
+    psd_rowset *set;
+    uint32_t first;
+    atomic_bool failed;
+    psd_error error;
+} table_load;
+
+static void load_partitions(void *context, size_t begin, size_t end)
+{
+    table_load *load = context;
+    for (size_t i = begin; i < end && !load->failed; i++) {
+        int rc = psd_check_running(load->server);
+        if (rc == 0)
+            rc = psd_rowset_load(load->set, load->image, load->first + (uint32_t)i, "loading");
+        if (rc < 0 && !atomic_exchange(&load->failed, true))
+            psd_error_save(&load->error, rc);
+    }
+}
+
+int psd_rowset_load_all(psd_server *server, const psd_image *image, const PsdTable *table,
+                        uint32_t first, uint32_t end, psd_rowset **set)
+{
+    table_load load = {server, image, .first = first};
+    bool large = psd_image_tally(image, table, first).records > 64;
+    psd_pool *pool;
+    PSD_TRY(psd_pool_open(large ? server->options.threads : 1, &pool));
+    int rc = psd_rowset_open(table, &server->memory, &load.set);
+    if (rc == 0) {
+        psd_pool_run(pool, end - first, PSD_STRIPE_RUN, load_partitions, &load);
+        rc = psd_error_raise(&load.error);
+    }
+    psd_pool_close(pool);
+    if (rc < 0)
+        psd_rowset_release(load.set);
+    else
+        *set = load.set;
+    return rc;
+}
+
+static bool holds_already(const psd_job *job, const PsdCommit *commit)
+{
+    if (job->pristine != psd_fingerprint(commit, job->server->first, job->server->end) ||
+        job->set_count != commit->n_tables)
+        return false;
+    for (size_t i = 0; i < commit->n_tables; i++) {
+        const psd_rowset *set = psd_job_rowset(job, commit->tables[i]->id);
+        if (!set || psd_rowset_table(set)->lineage != commit->tables[i]->lineage)
+            return false;
+    }
+    return true;
+}
+
+static int reload(psd_job *job, const PsdCommit *commit)
+{
+    psd_server *server = job->server;
+    uint64_t started = psd_now_ns();
+    psd_image *image;
+    PsdCommit *copy;
+    drop_rows(job);
+    PSD_TRY(psd_image_open_safely(server, commit, server->first, server->end, &image));
+    int rc = 0;
+    for (size_t i = 0; i < commit->n_tables && rc == 0; i++) {
+        psd_rowset *set;
+        rc =
+            psd_rowset_load_all(server, image, commit->tables[i], server->first, server->end, &set);
+        if (rc == 0)
+            rc = add_rowset(job, set);
+    }
+    if (rc == 0 && (rc = psd_message_copy(commit, &copy)) == 0)
+        set_image(job, copy, psd_image_shape(image, commit));
+    else
+        drop_rows(job);
+    psd_image_close(image);
+    if (rc == 0 && commit->n_tables)
+        psd_log(server, PSD_LOG_INFO, "job \"%s\": loaded %zu tables in %.3f s", job->name,
+                commit->n_tables, (double)(psd_now_ns() - started) / 1e9);
+    return rc;
+}
+
+int psd_job_load(psd_job *job, const PsdCommit *commit, uint64_t epoch)
+{
+    psd_clock_observe(job->server, PSD_MAX(epoch, commit->id));
+    lock_job(job);
+    int rc = epoch < job->fence ? superseded(job) : 0;
+    if (rc == 0 && (!epoch || epoch != job->epoch)) {
+        fence_off(job, epoch);
+        rc = holds_already(job, commit) ? 0 : reload(job, commit);
+        job->epoch = rc == 0 ? epoch : 0;
+    }
+    unlock_job(job);
+    return rc;
+}
+
+int psd_serve_load(psd_call *call)
+{
+    const PsdRequest *request = call->request;
+    psd_job *job;
+    PSD_TRY(psd_commit_check(request->commit));
+    PSD_TRY(psd_job_get(call->server, request->job, &job));
+    int rc = psd_job_load(job, request->commit, request->epoch);
+    if (rc == 0 || rc == PSD_ESTALE)
+        return rc;
+    return psd_fail(rc, "cannot load job \"%s\" at step %" PRIu64 ": %s", job->name,
+                    request->commit->step, psd_last_error());
+}
+
+int psd_serve_discard(psd_call *call)
+{
+    psd_job *job = psd_job_find(call->server, call->request->job);
+    if (!job)
+        return 0;
+    lock_job(job);
+    if (job->epoch && job->epoch == call->request->epoch) {
+        fence_off(job, job->epoch + 1);
+        if (!job->pristine)
+            drop_rows(job);
+    }
+    unlock_job(job);
+    return 0;
+}
+
+/* ---- Tables ---- */
+
+static int copy_rows(psd_call *call, psd_rowset *from, psd_rowset *to)
+{
+    psd_server *server = call->server;
+    psd_buffer *entries = call->payload;
+    size_t stride = PSD_KEY_BYTES + psd_rowset_row_bytes(from);
+    if (psd_rowset_row_bytes(to) != psd_rowset_row_bytes(from))
+        return psd_fail(PSD_EMISMATCH, "a clone's rows must be of the same size");
+    for (uint32_t partition = server->first; partition < server->end; partition++) {
+        PSD_TRY(psd_rowset_collect(from, partition, 0, PSD_HASH_END, entries));
+        PSD_TRY(psd_key_order_sort(&call->session->order, entries->data, stride,
+                                   entries->size / stride, partition, partition + 1));
+        PSD_TRY(psd_rowset_write(to, &call->session->order));
+        server->progress_bytes += entries->size;
+        entries->size = 0;
+    }
+    return 0;
+}
+
+static int declare(psd_call *call)
+{
+    const PsdRequest *request = call->request;
+    psd_job *job = call->session->job;
+    psd_rowset *source = NULL;
+    psd_rowset *set = psd_job_rowset(job, request->table->id);
+    if (set)
+        return psd_string_set(&psd_rowset_table(set)->name, request->table->name);
+    if (job->set_count == PSD_MAX_TABLES)
+        return psd_fail(PSD_EFULL, "the job has its limit of %d tables", PSD_MAX_TABLES);
+    if (request->table_id)
+        PSD_TRY(psd_job_writable(call->session, request->table_id, &source));
+    PSD_TRY(psd_rowset_open(request->table, &call->server->memory, &set));
+    int rc = source ? copy_rows(call, source, set) : 0;
+    if (rc < 0) {
+        psd_rowset_release(set);
+        return rc;
+    }
+    job->pristine = 0;
+    return add_rowset(job, set);
+}
+
+int psd_serve_declare(psd_call *call)
+{
+    PSD_TRY(psd_table_get_spec(call->request->table, NULL));
+    return psd_job_exclusively(call, declare);
+}
+
+static int undeclare(psd_call *call)
+{
+    psd_job *job = call->session->job;
+    for (size_t i = 0; i < job->set_count; i++)
+        if (psd_rowset_table(job->sets[i])->id == call->request->table_id) {
+            job->pristine = 0;
+            psd_rowset_release(job->sets[i]);
+            job->sets[i] = job->sets[--job->set_count];
+        }
+    return 0;
+}
+
+int psd_serve_undeclare(psd_call *call)
+{
+    return psd_job_exclusively(call, undeclare);
+}

@@ -1,0 +1,99 @@
+/* rowset.h: one table's records in a server's memory. It knows no socket and no file.
+ *
+ * Each partition has its own index, so growing one is a short pause. Partitions share the lock and
+ * the record memory of their stripe; a batch is sorted by stripe, and takes each lock once.
+ * All calls are thread-safe, except as noted.
+ *
+ * A save sees the table as it was at psd_rowset_cut. Until it has taken a partition, a record that
+ * it needs is rescued, which is to say copied aside, before it is overwritten. */
+#ifndef PSD_SERVER_ROWSET_H
+#define PSD_SERVER_ROWSET_H
+
+#include <stdatomic.h>
+
+#include "server/part.h"
+
+#define PSD_STRIPES 32
+#define PSD_STRIPE_RUN 8 /* partitions in a row that share a stripe */
+#define PSD_HASH_END (UINT64_C(1) << 32)
+
+/* What the rowsets of a server share. */
+typedef struct psd_memory {
+    _Atomic uint64_t used;    /* by records and indexes */
+    _Atomic uint64_t rescued; /* by rescued records */
+    _Atomic uint64_t limit;   /* on both; a tenth of it is kept for saves */
+} psd_memory;
+
+typedef struct psd_rowset psd_rowset;
+
+/* Copies a checked table. Without `memory`, it has no limit and cannot be cut. */
+int psd_rowset_open(const PsdTable *table, psd_memory *memory, psd_rowset **set);
+psd_rowset *psd_rowset_hold(psd_rowset *set);
+void psd_rowset_release(psd_rowset *set);
+
+/* Its name may be changed by the owner. */
+PsdTable *psd_rowset_table(const psd_rowset *set);
+uint32_t psd_rowset_row_bytes(const psd_rowset *set);
+
+PSD_INLINE uint32_t psd_partition_stripe(uint32_t partition)
+{
+    return partition / PSD_STRIPE_RUN % PSD_STRIPES;
+}
+
+/* Keys in the order of their stripes. Reuse one, from one thread at a time. */
+typedef struct psd_key_order {
+    psd_buffer probes, hashes;
+    uint32_t starts[PSD_STRIPES + 1];
+    const uint8_t *keys;
+    size_t stride;
+} psd_key_order;
+
+/* PSD_EPROTOCOL if a key is outside partitions first up to end. The keys must outlive the order. */
+int psd_key_order_sort(psd_key_order *order, const uint8_t *keys, size_t stride, size_t count,
+                       uint32_t first, uint32_t end);
+void psd_key_order_free(psd_key_order *order);
+
+/* Sets found[i], and copies the record of key i to records + i * row_bytes. */
+void psd_rowset_read(psd_rowset *set, const psd_key_order *order, uint8_t *records, uint8_t *found);
+
+/* Applies the entries that were sorted; a repeated key keeps its last. PSD_EFULL has changed
+ * nothing. After PSD_ENOMEM some have been applied, which applying all again puts right. */
+int psd_rowset_write(psd_rowset *set, const psd_key_order *order);
+
+/* Fills an empty partition from an image. Nothing in it then counts as changed. */
+int psd_rowset_load(psd_rowset *set, const psd_image *image, uint32_t partition,
+                    const char *activity);
+
+/* One partition of one image at a time, for a walk in little memory. A zeroed one is empty. */
+typedef struct psd_excerpt {
+    psd_rowset *set;
+    uint32_t partition;
+} psd_excerpt;
+
+int psd_excerpt_load(psd_excerpt *excerpt, const psd_image *image, const PsdTable *table,
+                     uint32_t partition, const char *activity);
+void psd_excerpt_free(psd_excerpt *excerpt);
+
+/* Appends the entries whose hash has its low 32 bits from low up to high. */
+int psd_rowset_collect(psd_rowset *set, uint32_t partition, uint64_t low, uint64_t high,
+                       psd_buffer *entries);
+psd_tally psd_rowset_tally(psd_rowset *set, uint32_t partition);
+
+typedef struct psd_rowset_totals {
+    uint64_t records, rows, changed, bytes;
+} psd_rowset_totals;
+
+psd_rowset_totals psd_rowset_count(psd_rowset *set);
+
+/* Adds the rows that it deleted to *deleted. No save may be in progress. */
+int psd_rowset_shrink(psd_rowset *set, uint32_t partition, const PsdShrink *rule, uint64_t step,
+                      uint64_t *deleted);
+
+/* Begins a save of all records, or of the changes since the last cut. No write may be running.
+ * Each partition must then be taken once, before the next cut. */
+void psd_rowset_cut(psd_rowset *set, bool full);
+
+/* Appends a partition's entries as of the cut; with NULL, gives them up. */
+int psd_rowset_take(psd_rowset *set, uint32_t partition, psd_buffer *entries, psd_tally *tally);
+
+#endif
