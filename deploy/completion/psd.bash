@@ -1,0 +1,2 @@
+# bash completion for psd, from its --help.
+complete -F _longopt psd
