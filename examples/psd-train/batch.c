@@ -1,0 +1,67 @@
+#include "batch.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+void draft_clear(draft *d)
+{
+    d->features.count = d->examples.count = d->fields = 0;
+    memset(d->field_index, 0, sizeof d->field_index);
+}
+
+void draft_fini(draft *d)
+{
+    free(d->features.items);
+    free(d->examples.items);
+}
+
+int draft_field(draft *d, int32_t id)
+{
+    const uint32_t places = sizeof d->field_index / sizeof *d->field_index;
+    uint32_t place = ((uint32_t)id * 0x9e3779b1U >> 16) % places;
+    for (; d->field_index[place]; place = (place + 1) % places) {
+        if (d->field_ids[d->field_index[place] - 1] == id)
+            return d->field_index[place] - 1;
+    }
+    if (d->fields == MAX_FIELDS)
+        return -1;
+    d->field_ids[d->fields++] = id;
+    d->field_index[place] = (uint16_t)d->fields;
+    return (int)d->fields - 1;
+}
+
+int draft_pack(draft *d, batch *out, failure *why)
+{
+    if (!d->fields)
+        draft_field(d, 0); /* examples without keys still train the bias */
+    const size_t examples = d->examples.count, fields = d->fields;
+    if (fields * examples > MAX_BATCH_BAGS)
+        return fail(why, "%zu examples of %zu fields exceed %d bags; use a smaller --batch",
+                    examples, fields, MAX_BATCH_BAGS);
+    out->examples = (uint32_t)examples;
+    out->fields = d->fields;
+    out->keys = (uint32_t)d->features.count;
+    memcpy(out->field_ids, d->field_ids, fields * sizeof *d->field_ids);
+    out->block.count = batch_labels_at(out) + examples * sizeof(float);
+    RESERVE(out->block, out->block.count);
+    uint64_t *keys = (uint64_t *)out->block.items;
+    int32_t *offsets = (int32_t *)(out->block.items + batch_offsets_at(out));
+    float *labels = (float *)(out->block.items + batch_labels_at(out));
+
+    /* A counting sort by field. */
+    int32_t next[MAX_FIELDS + 1];
+    memset(next, 0, (fields + 1) * sizeof *next);
+    for (size_t i = 0; i < d->features.count; i++)
+        next[d->features.items[i].field + 1]++;
+    for (size_t f = 0; f < fields; f++)
+        next[f + 1] += next[f];
+    for (size_t e = 0, i = 0; e < examples; e++) {
+        for (size_t f = 0; f < fields; f++)
+            offsets[f * examples + e] = next[f];
+        for (; i < d->examples.items[e].features_end; i++)
+            keys[next[d->features.items[i].field]++] = d->features.items[i].key;
+        labels[e] = d->examples.items[e].label;
+    }
+    offsets[fields * examples] = (int32_t)out->keys;
+    return 0;
+}
