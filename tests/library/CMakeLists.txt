@@ -1,0 +1,14 @@
+set(manual ${PROJECT_SOURCE_DIR}/docs/library.md)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${manual})
+file(READ ${manual} text)
+string(REGEX MATCH "```c\n([^`]*)```" block "${text}")
+file(GENERATE OUTPUT manual_example.c CONTENT "${CMAKE_MATCH_1}")
+add_executable(manual-example ${CMAKE_CURRENT_BINARY_DIR}/manual_example.c)
+target_link_libraries(manual-example PRIVATE psd)
+
+psd_add_test(library
+  SOURCES main.c counting.c harness.c model.c scenario.c scenario_run.c
+          test_batches.c test_optimizers.c test_caches.c test_tables.c test_input.c test_clients.c
+          test_property.c test_checkpoints.c test_faults.c test_chaos.c test_manual.c test_large.c
+  LIBRARIES psd psd_support Threads::Threads)
+add_dependencies(test-library psd_daemon manual-example)
