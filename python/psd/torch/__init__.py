@@ -1,0 +1,30 @@
+"""Embedding modules and optimizers for PyTorch, whose rows live in psd."""
+
+from psd.torch._checkpoint import latest, load, save
+from psd.torch._collection import EmbeddingBagCollection, EmbeddingBagConfig
+from psd.torch._embedding import Embedding, EmbeddingBag
+from psd.torch._jagged import KeyedJaggedTensor, KeyedTensor
+from psd.torch._optim import SGD, Adagrad, Adam, RowwiseAdagrad, clip_grad_norm_, dense_parameters
+from psd.torch._prefetch import prefetch
+from psd.torch._session import connect, exchange_stats
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "EmbeddingBagConfig",
+    "KeyedJaggedTensor",
+    "KeyedTensor",
+    "RowwiseAdagrad",
+    "clip_grad_norm_",
+    "connect",
+    "dense_parameters",
+    "exchange_stats",
+    "latest",
+    "load",
+    "prefetch",
+    "save",
+]

@@ -1,0 +1,223 @@
+"""A module's input, and where each table's part of it lies."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from psd import InvalidError, _abi
+
+if TYPE_CHECKING:
+    from psd.torch._rows import Rows
+
+# An array of psd_slot is filled as a matrix of 64-bit words, a column at a time.
+_KEYS, _COUNT, _OFFSETS, _BAGS, _BAG_SIZE, _WEIGHTS, _KEY_ADD, _POOLING = (
+    getattr(_abi.Slot, name).offset // 8
+    for name in ("keys", "count", "offsets", "bags", "bag_size", "weights", "key_add", "pooling")
+)
+_ID_TYPES = (torch.int64, torch.int32)
+BAD_OFFSETS = "offsets must start at 0, never decrease, and end at the number of ids"
+
+
+def signed(key: int) -> int:
+    return ctypes.c_int64(key).value
+
+
+def version(tensor: Tensor | None) -> int:
+    """Goes up when the tensor is changed in place."""
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
+def integers(what: str, tensor: Tensor, device: torch.device) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{what} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in _ID_TYPES:
+        raise InvalidError(f"{what} must be int32 or int64, not {tensor.dtype}")
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        raise NotImplementedError(f"psd does not support nested or sparse tensors as {what}")
+    return (tensor if tensor.device == device else tensor.to(device)).contiguous()
+
+
+def id_weights(weights: Tensor, ids: Tensor) -> Tensor:
+    if weights.shape != ids.shape or not weights.is_floating_point():
+        raise InvalidError(
+            f"per_sample_weights must be floats of the ids' shape, {tuple(ids.shape)}, "
+            f"not {weights.dtype} of shape {tuple(weights.shape)}"
+        )
+    return weights.to(ids.device, torch.float32).contiguous()
+
+
+class Bags:
+    """Contiguous ids on the client's device, in `size` bags for each feature in turn."""
+
+    __slots__ = ("_versions", "closed", "ids", "layouts", "offsets", "shape", "size", "weights")
+
+    def __init__(
+        self,
+        layouts: Sequence["Layout"],
+        ids: Tensor,
+        size: int,
+        shape: tuple[int, ...],  # of the output
+        offsets: Tensor | None = None,  # without them, the bags are equal and not empty
+        closed: bool = True,  # the offsets include the end of the last bag
+        weights: Tensor | None = None,
+    ) -> None:
+        self.layouts, self.ids, self.size, self.shape = layouts, ids, size, shape
+        self.offsets, self.closed, self.weights = offsets, closed, weights
+        self._versions = version(ids), version(offsets), version(weights)
+
+    def unchanged(self) -> bool:
+        return self._versions == (version(self.ids), version(self.offsets), version(self.weights))
+
+    def check_unchanged(self) -> None:
+        if not self.unchanged():
+            raise InvalidError(
+                "ids, offsets or weights were changed in place while psd needed them"
+            )
+
+    def bounds(self) -> Tensor:
+        """The start of every bag, and the end of the last."""
+        count = self.ids.numel()
+        if self.offsets is None:
+            return torch.arange(self.size + 1, device=self.ids.device) * (
+                count // max(self.size, 1)
+            )
+        bounds = self.offsets.long()
+        return bounds if self.closed else functional.pad(bounds, (0, 1), value=count)
+
+
+class Slot(NamedTuple):
+    mode: str = "sum"
+    feature: int = 0  # of the input
+    column: int = 0  # of the output
+    key_add: int = 0
+
+
+class Layout:
+    """The slots that one table serves. All work that is per slot happens here, once."""
+
+    def __init__(self, rows: "Rows", slots: Sequence[Slot], features: int = 1) -> None:
+        self.rows = rows
+        self.slots = slots
+        self.features = features  # in the input
+        self.modes = {slot.mode for slot in slots}
+        self._features = np.array([slot.feature for slot in slots], np.int64)
+        self._uses = int(np.bincount(self._features).max())  # of any one id
+        self.whole = self._features.tolist() == list(range(features))
+        self._slots = np.zeros((len(slots), ctypes.sizeof(_abi.Slot) // 8), np.int64)
+        self._slots[:, _KEY_ADD] = [signed(slot.key_add) for slot in slots]
+        self._slots[:, _POOLING] = [_abi.POOL_MEAN * (slot.mode == "mean") for slot in slots]
+        self._matrices = np.array([(4 * slot.column, 0) for slot in slots], np.int64)
+
+    def c_batch(self, bags: Bags, evaluate: bool) -> ctypes.Structure:
+        ids, offsets = bags.ids, bags.offsets
+        count = ids.numel()
+        slots = self._slots.copy()  # another thread may be in the same module
+        slots[:, _KEYS] = ids.data_ptr()
+        slots[:, _COUNT] = count
+        if offsets is None:
+            slots[:, _BAG_SIZE] = count // bags.size if count else 0
+        else:
+            stride = bags.size * offsets.element_size()
+            slots[:, _OFFSETS] = self._features * stride + offsets.data_ptr()
+            slots[:, _BAGS] = bags.size
+        if bags.weights is not None:
+            slots[:, _WEIGHTS] = bags.weights.data_ptr()
+        batch: ctypes.Structure = _abi.Batch(
+            ctypes.sizeof(_abi.Batch),
+            slots.tobytes(),
+            len(slots),
+            count * self._uses if self.features > 1 or self._uses > 1 else 0,
+            ids.dtype is torch.int32,
+            offsets is not None and offsets.dtype is torch.int32,
+            not bags.closed,
+            evaluate,
+        )
+        return batch
+
+    def c_matrices(self, address: int, stride: int) -> bytes:
+        matrices = self._matrices.copy()
+        matrices[:, 0] += address
+        matrices[:, 1] = stride
+        return matrices.tobytes()
+
+    def _tensor(self, values: Sequence[int]) -> Tensor:
+        with torch.inference_mode(False):  # it is kept, and autograd may save it later
+            return torch.tensor(values, device=self.rows.session.device)
+
+    @cached_property
+    def feature_index(self) -> Tensor:
+        return self._tensor([slot.feature for slot in self.slots])
+
+    @cached_property
+    def key_adds(self) -> Tensor:
+        return self._tensor([signed(slot.key_add) for slot in self.slots])
+
+    @cached_property
+    def means(self) -> Tensor:
+        return self._tensor([slot.mode == "mean" for slot in self.slots])
+
+    @cached_property
+    def columns(self) -> Tensor:
+        return self._tensor([s.column + i for s in self.slots for i in range(self.rows.width)])
+
+
+class Pooling:
+    """One table's part of the bags as torch operations, for what the fused kernels do not do."""
+
+    def __init__(self, layout: Layout, bags: Bags) -> None:
+        self._layout, self._bags = layout, bags
+        keys, bounds = bags.ids.view(-1).long(), bags.bounds()
+        lengths = bounds.diff()
+        self.valid = (bounds[0] == 0) & (bounds[-1] == len(keys)) & (lengths >= 0).all()
+        self._chosen: Tensor | None = None
+        if not layout.whole:
+            if not self.valid:
+                raise InvalidError(BAD_OFFSETS)
+            starts, lengths = (
+                each.view(layout.features, bags.size)[layout.feature_index].view(-1)
+                for each in (bounds[:-1], lengths)
+            )
+            bounds = functional.pad(lengths.cumsum(0), (1, 0))
+            shifts = (starts - bounds[:-1]).repeat_interleave(lengths)
+            self._chosen = shifts + torch.arange(len(shifts), device=keys.device)
+            keys = keys[self._chosen]
+        if len(keys) and any(slot.key_add for slot in layout.slots):
+            slot_starts = bounds[bags.size : -1 : bags.size].contiguous()
+            positions = torch.arange(len(keys), device=keys.device)
+            keys = keys + layout.key_adds[torch.bucketize(positions, slot_starts, right=True)]
+        self.keys, self._starts, self._lengths = keys, bounds[:-1], lengths
+
+    def __call__(self, rows: Tensor, index: Tensor) -> Tensor:
+        """Pools rows[index] into [bags, slots * width]."""
+        layout, weights = self._layout, self._bags.weights
+        slots, size, width = len(layout.slots), self._bags.size, layout.rows.width
+        if not len(index):
+            # Other ranks wait for this one's backward, so the graph must reach the rows.
+            zero = rows.sum() if weights is None else rows.sum() + weights.view(-1)[:0].sum()
+            return zero + rows.new_zeros(size, slots * width)
+        if weights is not None:
+            weights = weights.view(-1) if self._chosen is None else weights.view(-1)[self._chosen]
+        padding = None
+        if layout.rows.padding_key is not None:
+            padding = len(rows)
+            index = index.masked_fill(self.keys == signed(layout.rows.padding_key), padding)
+            rows = functional.pad(rows, (0, 0, 0, 1))
+        mixed = len(layout.modes) > 1
+        pooled = functional.embedding_bag(
+            index,
+            rows,
+            self._starts,
+            mode="sum" if mixed else layout.slots[0].mode,
+            per_sample_weights=weights,
+            padding_idx=padding,
+        ).view(slots, size, width)
+        if mixed:
+            lengths = self._lengths.view(slots, size, 1).clamp(min=1)
+            pooled = pooled / lengths.masked_fill(~layout.means.view(slots, 1, 1), 1)
+        return pooled.transpose(0, 1).reshape(size, slots * width)

@@ -1,0 +1,109 @@
+"""Moves distinct keys to the ranks that own them, rows back, and gradients there again."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from psd import Client
+from psd._abi import lib
+
+T = TypeVar("T")
+STATS = ("collectives", "bytes", "bytes_to_others")
+
+
+class Route(NamedTuple):
+    inverse: Tensor  # for each key of the batch, its place among the distinct keys that were sent
+    owned: Tensor  # the keys that all ranks sent to this one, in the order of the ranks
+    sent: list[int]  # distinct keys, by rank
+    received: list[int]
+
+
+class Exchange:
+    """Every method is collective."""
+
+    def __init__(self, client: Client, group: dist.ProcessGroup) -> None:
+        self.client = client
+        self.group = group
+        self.stats = dict.fromkeys(STATS, 0)
+        self._device = torch.device(client.device)
+        through_host = "cuda:gloo" in dist.get_backend_config(group)
+        self._wire = torch.device("cpu") if through_host else self._device
+
+    def all_to_all(self, data: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        data = data.contiguous().to(self._wire)
+        result = data.new_empty((sum(received), *data.shape[1:]))
+        dist.all_to_all_single(result, data, received, sent, group=self.group)
+        item_bytes = data.shape[1:].numel() * data.element_size()
+        self.stats["collectives"] += 1
+        self.stats["bytes"] += sum(sent) * item_bytes
+        self.stats["bytes_to_others"] += (sum(sent) - sent[self.client.rank]) * item_bytes
+        return result.to(self._device)
+
+    def gather(self, value: Tensor) -> Tensor:
+        """Every rank's scalar."""
+        ones = [1] * self.client.ranks
+        return self.all_to_all(value.expand(len(ones)), ones, ones)
+
+    def route(self, keys: Tensor, valid: Tensor, stream: int) -> Route | None:
+        """None, on every rank, if any rank's `valid` is false. Waits for the device once."""
+        ranks = self.client.ranks
+        keys, order = keys.sort()
+        first = torch.ones_like(keys, dtype=torch.bool)
+        torch.ne(keys[1:], keys[:-1], out=first[1:])
+        owners = torch.empty_like(keys, dtype=torch.int32)
+        self.client._call(
+            lib.psd_route, keys.data_ptr(), len(keys), ranks, owners.data_ptr(), stream
+        )
+        # Repeats sort behind the last rank's keys, so no shape depends on how many there are.
+        owners, by_owner = owners.masked_fill_(~first, ranks).to(torch.int16).sort(stable=True)
+        edges = torch.arange(ranks + 1, dtype=owners.dtype, device=keys.device)
+        counts = torch.searchsorted(owners, edges).diff().masked_fill_(~valid, -1)
+        ones = [1] * ranks
+        sent, received = torch.stack([counts, self.all_to_all(counts, ones, ones)]).tolist()
+        if min(received) < 0:
+            return None
+
+        distinct = by_owner[: sum(sent)]
+        run = first.cumsum(0) - 1
+        places = torch.arange(len(distinct), device=keys.device)
+        place_of_run = torch.empty_like(places).scatter_(0, run[distinct], places)
+        inverse = torch.empty_like(order).scatter_(0, order, place_of_run[run])
+        return Route(inverse, self.all_to_all(keys[distinct], sent, received), sent, received)
+
+    def reply(self, rows: Tensor, route: Route) -> Tensor:
+        """Turns the rows of route.owned into those of the keys that this rank sent."""
+        result: Tensor = _Reply.apply(rows, self, route)
+        return result
+
+    def barrier(self) -> None:
+        self.gather(torch.zeros((), device=self._device)).tolist()
+
+    def on_first_rank(self, action: Callable[[], T]) -> T:
+        """Runs once all ranks are here, and gives each its result or its exception."""
+        self.barrier()
+        outcome: list[Any] = [None, None]
+        if self.client.rank == 0:
+            try:
+                outcome[0] = action()
+            except Exception as error:
+                outcome[1] = error
+        source = dist.get_global_rank(self.group, 0)
+        dist.broadcast_object_list(outcome, source, self.group, self._wire)
+        if outcome[1]:
+            raise outcome[1]
+        result: T = outcome[0]
+        return result
+
+
+class _Reply(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, exchange: Exchange, route: Route) -> Tensor:
+        ctx.exchange, ctx.counts = exchange, (route.sent, route.received)
+        return exchange.all_to_all(rows, route.received, route.sent)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.exchange.all_to_all(gradient, *ctx.counts), None, None
