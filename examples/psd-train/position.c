@@ -7,8 +7,6 @@ _Static_assert(sizeof(position) == 64, "the stored form has no padding");
 
 static int check_saved(const position *saved, const position *now, const options *o, failure *why)
 {
-    if (saved->model != now->model)
-        return fail(why, "cannot resume: the job was trained with another --model");
     if (saved->format != now->format)
         return fail(why, "cannot resume: the job was trained with another --format");
     if (saved->batch != now->batch)
@@ -44,9 +42,9 @@ int position_find(psd_client *client, const options *o, uint64_t *step, position
     const void *state;
     size_t bytes;
     TRY(from_psd(psd_last_step(client, step, &state, &bytes), why));
-    if (!*step || o->warm_start || !o->train)
+    if (!*step || o->warm_start)
         return 0;
-    if (!o->resume)
+    if (o->train && !o->resume)
         return fail(
             why,
             "the job has been trained up to step %" PRIu64 " already; pass --resume to go on "
@@ -54,12 +52,20 @@ int position_find(psd_client *client, const options *o, uint64_t *step, position
             "--job to start afresh",
             *step);
     position saved;
-    if (bytes != sizeof saved || memcmp(state, at, offsetof(position, model)) != 0)
+    if (bytes != sizeof saved || memcmp(state, at, offsetof(position, model)) != 0) {
+        if (!o->train) /* rows from another program can still be evaluated */
+            return 0;
         return fail(why,
                     "cannot resume: step %" PRIu64 " was not saved by this version of psd-train; "
                     "--warm-start keeps the rows",
                     *step);
+    }
     memcpy(&saved, state, sizeof saved);
+    if (saved.model != at->model) /* lr would use half of an fm without complaint */
+        return fail(why, "the job was trained with --model %s",
+                    saved.model <= MODEL_CTR ? model_names[saved.model] : "unknown");
+    if (!o->train)
+        return 0;
     TRY(check_saved(&saved, at, o, why));
     *at = saved;
     return 0;

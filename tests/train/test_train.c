@@ -54,6 +54,13 @@ static FILE *open_file(const char *name, const char *mode)
     return file;
 }
 
+static void write_file(const char *name, const char *text)
+{
+    FILE *file = open_file(name, "w");
+    fputs(text, file);
+    assert_int_equal(fclose(file), 0);
+}
+
 static void finish(pid_t pid, int signal, int expected_status, const char *expected_text)
 {
     int status = support_reap(pid, signal);
@@ -242,9 +249,7 @@ static void vectors_learn_what_a_linear_model_cannot(void **state)
 static void ctr_rows_count_shows_and_clicks_in_their_slots(void **state)
 {
     (void)state;
-    FILE *file = open_file("counts", "w");
-    fputs("click:1 40:7 40:7 41:8 41:0\nclick:0 40:7\nclick:0 42:9\n", file);
-    fclose(file);
+    write_file("counts", "click:1 40:7 40:7 41:8 41:0\nclick:0 40:7\nclick:0 42:9\n");
     train("counts", "--train counts --format slots --model ctr --width 2 --batch 3 --rate 0.1");
 
     /* Every logit was 0, so a key's weight moves by the rate times its mean of label - 1/2. */
@@ -265,12 +270,8 @@ static void ctr_rows_count_shows_and_clicks_in_their_slots(void **state)
 static void scores_are_those_of_the_saved_weights(void **state)
 {
     (void)state;
-    FILE *file = open_file("two", "w");
-    fputs("click:1 1:1\nclick:0 1:2\n", file);
-    fclose(file);
-    file = open_file("five", "w");
-    fputs("click:1 1:1\nclick:0 1:2\nclick:1 1:3\nclick:0 1:4\nclick:0 1:1\n", file);
-    fclose(file);
+    write_file("two", "click:1 1:1\nclick:0 1:2\n");
+    write_file("five", "click:1 1:1\nclick:0 1:2\nclick:1 1:3\nclick:0 1:4\nclick:0 1:1\n");
 
     /* Adagrad's first step is the rate: the logits are 1, -1, 0, 0 and 1. */
     train("scores", "--train two --test five --format slots --model lr --rate 1");
@@ -301,6 +302,7 @@ static void caches_lookahead_and_servers_leave_the_model_the_same(void **state)
     }
     train("other-seed", CLICKS "--epochs 2 --seed 5");
     assert_int_not_equal(digest("other-seed"), digest("same-fm"));
+    refused("same-fm", "--test unseen --format slots --model lr", 1, "with --model fm");
 }
 
 /* Finishes the job, and checks it against a run that was never stopped. */
@@ -358,7 +360,8 @@ static void a_trained_job_goes_on_only_as_asked(void **state)
     train("used", CLICKS "--epochs 2 --model lr");
     const uint64_t before = digest("used");
     refused("used", CLICKS "--model lr", 1, "trained up to step 94 already");
-    refused("used", CLICKS "--resume --epochs 2", 1, "another --model");
+    refused("used", CLICKS "--resume --epochs 2", 1, "with --model lr");
+    refused("used", CLICKS "--resume --epochs 2 --model lr --seed 3", 1, "seed");
     refused("used", CLICKS "--resume --epochs 2 --model lr --batch 32", 1, "with --batch 64");
     refused("used", CLICKS "--resume --epochs 2 --model lr --ignore 3", 1, "--ignore");
     refused("used", CLICKS "--resume --epochs 1 --model lr", 1, "the job is in pass 2");
@@ -378,12 +381,8 @@ static void a_trained_job_goes_on_only_as_asked(void **state)
 static void mistakes_are_named(void **state)
 {
     (void)state;
-    FILE *file = open_file("ab.csv", "w");
-    fputs("label,a,b\n1,x,y\n", file);
-    fclose(file);
-    file = open_file("a.csv", "w");
-    fputs("label,a\n", file);
-    fclose(file);
+    write_file("ab.csv", "label,a,b\n1,x,y\n");
+    write_file("a.csv", "label,a\n");
     refused("none", "--train ab.csv --test a.csv", 1, "a.csv has no column \"b\"");
     refused("none", "--train a.csv", 1, "a.csv has no examples");
     refused("none", "--train absent.csv", 1, "absent.csv: No such file");
