@@ -245,7 +245,8 @@ int psd_channel_run(psd_channel *channel, psd_errand *errand)
         done_at_failure = errand->done;
         uint64_t waited_ms = (psd_now_ns() - failed_ns) / PSD_NS_PER_MS;
         bool known = channel->peer->id || channel->cluster->local_dir;
-        if (rc == PSD_ENETWORK && known && waited_ms < patience_ms(channel)) {
+        if (rc == PSD_ENETWORK && known &&
+            waited_ms < (channel->parting ? RETRY_MS : patience_ms(channel))) {
             poll(NULL, 0, (int)PSD_MIN(waited_ms / 4 + 1, PSD_SLICE_MS));
             if (waited_ms < RETRY_MS || (rc = check_cancelled(channel)) == 0)
                 continue;

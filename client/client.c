@@ -9,14 +9,14 @@
 #define DEFAULT_THREADS 8
 #define MAX_THREADS 256
 #define DEFAULT_INTERVAL_MS (10 * 60 * 1000)
-#define GRACE_MS 200        /* for the other clients of a local server to close */
-#define RANKS_GRACE_MS 3000 /* and for other ranks, which have a checkpoint to make */
+#define GRACE_MS 200 /* for the other clients of a local server to close */
 
-static atomic_uint forks;
+static atomic_uint forks, open_clients;
 
 static void count_fork(void)
 {
     forks++;
+    open_clients = 0;
 }
 
 __attribute__((constructor)) static void watch_forks(void)
@@ -146,7 +146,9 @@ static int destroy(psd_client *client, int code, bool still_leased)
     psd_channels_close(client->lanes, client->lanes_each * cluster->count);
     psd_channels_close(client->heart.channels, cluster->count);
     psd_channels_close(client->follower.channels, cluster->count);
-    int stopped = psd_cluster_close(cluster, client->ranks > 1 ? RANKS_GRACE_MS : GRACE_MS);
+    /* A local server waits for the other ranks, unless they may be this thread's to close. */
+    bool patient = --open_clients == 0 && client->ranks > 1 && !still_leased;
+    int stopped = psd_cluster_close(cluster, patient ? cluster->timeout_ms : GRACE_MS);
     /* A rank that closed before the others has its rows only in the local server. */
     if (code == 0 && client->ranks > 1)
         psd_error_save(&error, stopped);
@@ -169,6 +171,7 @@ int psd_open(const psd_options *options, psd_client **out)
                            .transfer_lock = PTHREAD_MUTEX_INITIALIZER,
                            .shared_lock = PTHREAD_MUTEX_INITIALIZER,
                            .shared_changed = PTHREAD_COND_INITIALIZER};
+    open_clients++;
     int rc = start(client, options);
     if (rc < 0)
         return destroy(client, rc, true);

@@ -189,8 +189,11 @@ int psd_cluster_close(psd_cluster *cluster, uint32_t grace_ms)
     psd_channels_close(cluster->control, cluster->count);
     int rc = 0;
     if (cluster->local) {
-        for (uint32_t ms = 0; ms < grace_ms && psd_server_connections(cluster->local); ms++)
+        for (uint32_t ms = 1; ms <= grace_ms && psd_server_connections(cluster->local); ms++) {
             poll(NULL, 0, 1);
+            if (ms % PSD_SLICE_MS == 0 && psd_check_interrupt(cluster) < 0)
+                break;
+        }
         rc = psd_server_stop(cluster->local);
     }
     psd_message_free(cluster->view);

@@ -38,7 +38,8 @@ typedef struct psd_channel {
     uint64_t stream;           /* for one that writes */
     uint64_t sequence;         /* of its last acknowledged write */
     bool unsure;               /* later ones may have been applied too */
-    bool hasty;                /* it gives up soon, because the client is on its way out */
+    bool hasty;                /* it gives up soon, because its caller has failed already */
+    bool parting;              /* and it does not wait for a server that is down */
     const atomic_bool *cancel; /* for a background thread's, in place of `interrupted` */
 } psd_channel;
 

@@ -70,7 +70,8 @@ void psd_helper_stop(psd_client *client, psd_helper *helper)
     pthread_cond_broadcast(&client->shared_changed);
     pthread_mutex_unlock(&client->shared_lock);
     pthread_join(helper->thread, NULL);
-    helper->started = helper->cancel = false;
+    helper->started = false;
+    helper->cancel = false;
 }
 
 int psd_plan_at(psd_client *client, uint64_t step, uint64_t *plan)
@@ -165,7 +166,7 @@ void psd_lease_drop(psd_client *client)
     if (!cluster->epoch)
         return;
     for (size_t i = 0; i < cluster->count; i++)
-        cluster->control[i].hasty = true;
+        cluster->control[i].hasty = cluster->control[i].parting = true;
     /* What does not get through is left to the lease's expiry. */
     if (psd_call(cluster->control, PSD_OP__LEAVE, &request, NULL) == 0 && cluster->writer)
         (void)psd_call_all(cluster->control, PSD_OP__DISCARD, &request);

@@ -305,7 +305,8 @@ static int scan_piece(psd_call *call, source from, comparison *c, uint64_t *work
         records += psd_rowset_tally(session->since_excerpt.set, partition).records;
     }
     uint64_t bytes = records * (PSD_KEY_BYTES + row_bytes);
-    uint64_t pieces = bytes / SCAN_BYTES + 1;
+    /* Each piece walks the partition's whole index, so a huge partition has larger pieces. */
+    uint64_t pieces = bytes / PSD_MAX(SCAN_BYTES, 4 * records) + 1;
     uint64_t high = PSD_MIN((uint32_t)cursor + psd_div_up(PSD_HASH_END, pieces), PSD_HASH_END);
     if (earlier)
         PSD_TRY(append_changes(call, from.set, session->since_excerpt.set, cursor, high, c));
@@ -362,7 +363,8 @@ static int shrink(psd_call *call)
     PSD_TRY(fresh);
     if (fresh) {
         psd_save_join(session->job);
-        session->job->pristine = session->stream->deleted = 0;
+        session->job->pristine = 0;
+        session->stream->deleted = 0;
         for (uint32_t partition = session->first; partition < session->end; partition++) {
             PSD_TRY(psd_rowset_shrink(set, partition, request->shrink, request->step,
                                       &session->stream->deleted));

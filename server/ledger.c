@@ -5,8 +5,9 @@
 
 #include "core/hash.h"
 
-#define HUNG_UP_MS 1000 /* the lease of a client whose connection has closed, not just gone quiet  \
-                         */
+#define HUNG_UP_MS                                                                                 \
+    1000 /* the lease of a client whose connection has closed, not just gone quiet                 \
+          */
 #define MAX_READERS 4096
 
 PsdLease *psd_writer(const PsdLedger *ledger, size_t at)

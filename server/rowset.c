@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include "core/index.h"
+#include "core/system.h"
 
 /* An index entry holds a record's number in its stripe, and three marks. The two that tell of a
  * change swap roles at each cut: one means "since the cut", the other "before it, and unsaved". */
@@ -48,6 +49,7 @@ struct psd_rowset {
     bool full_cut;
     uint32_t row_bytes, block_bits;
     uint32_t changed_mark;
+    uint64_t salt;
     stripe stripes[PSD_STRIPES];
     shard shards[PSD_PARTITIONS];
 
@@ -76,6 +78,7 @@ int psd_rowset_open(const PsdTable *table, psd_memory *memory, psd_rowset **out)
     set->row_bytes = psd_row_bytes(psd_table_layout(table));
     set->block_bits = psd_bit_width(BLOCK_BYTES / set->row_bytes) - 1;
     set->changed_mark = MARK_CHANGED_FIRST;
+    set->salt = psd_key_hash(psd_now_ns() ^ (uintptr_t)set) | 1;
     set->holders = 1;
     pthread_mutex_init(&set->region_lock, NULL);
     for (size_t i = 0; i < PSD_STRIPES; i++)
@@ -212,6 +215,13 @@ static void free_record(const psd_rowset *set, stripe *s, uint32_t place)
 
 /* ---- Indexes ---- */
 
+/* Each rowset orders its buckets in its own way. Otherwise keys that arrive in the order of another
+ * index, as from a dump or a part, would crowd into one end of this one while it is still small. */
+static inline uint64_t salted(const psd_rowset *set, uint64_t hash)
+{
+    return hash * set->salt >> 32;
+}
+
 static size_t index_capacity(size_t buckets)
 {
     return buckets * PSD_BUCKET_KEYS * 82 / 100;
@@ -248,7 +258,8 @@ static int grow_index(psd_rowset *set, shard *h, size_t keys)
         const psd_bucket *b = &h->index.buckets[i];
         for (uint32_t used = b->state & PSD_BUCKET_USED; used; used &= used - 1) {
             int e = __builtin_ctz(used);
-            psd_index_insert(grown, b->keys[e], psd_key_hash(b->keys[e]), b->places[e], false);
+            psd_index_insert(grown, b->keys[e], salted(set, psd_key_hash(b->keys[e])), b->places[e],
+                             false);
         }
     }
     free(h->index.buckets);
@@ -263,10 +274,11 @@ static inline shard *shard_of(psd_rowset *set, uint64_t hash)
 }
 
 /* The key's entry in the index, or NULL. */
-static inline uint32_t *place_of(const shard *h, uint64_t key, uint64_t hash)
+static inline uint32_t *place_of(const psd_rowset *set, const shard *h, const probe *p)
 {
     uint32_t entry;
-    psd_bucket *b = h->tally.records ? psd_index_locate(h->index, key, hash, &entry) : NULL;
+    psd_bucket *b =
+        h->tally.records ? psd_index_locate(h->index, p->key, salted(set, p->hash), &entry) : NULL;
     return b ? &b->places[entry] : NULL;
 }
 
@@ -313,14 +325,14 @@ static inline uint32_t look_ahead(psd_rowset *set, const stripe *s, const probe 
 {
     const shard *h = turn < count ? shard_of(set, probes[turn].hash) : NULL;
     if (h && h->index.buckets) {
-        const psd_bucket *home = psd_index_home(h->index, probes[turn].hash);
+        const psd_bucket *home = psd_index_home(h->index, salted(set, probes[turn].hash));
         __builtin_prefetch(home);
         __builtin_prefetch(home + 1);
     }
     if (turn - AHEAD >= count)
         return PSD_NO_PLACE;
     const probe *p = &probes[turn - AHEAD];
-    const uint32_t *place = place_of(shard_of(set, p->hash), p->key, p->hash);
+    const uint32_t *place = place_of(set, shard_of(set, p->hash), p);
     if (!place)
         return PSD_NO_PLACE;
     psd_prefetch_record(record_at(set, s, *place), set->row_bytes);
@@ -387,7 +399,7 @@ static int erase(psd_rowset *set, stripe *s, shard *h, uint64_t key, uint32_t ma
         PSD_TRY(psd_buffer_append(&h->deleted, &key, sizeof key));
     if (h->deleted.capacity != before)
         account(set, h->deleted.capacity - before);
-    uint32_t place = psd_index_erase(h->index, key, psd_key_hash(key), false);
+    uint32_t place = psd_index_erase(h->index, key, salted(set, psd_key_hash(key)), false);
     h->changed += mark && !(place & mark);
     h->tally.records--;
     h->tally.rows -= (place & MARK_ROW) != 0;
@@ -399,7 +411,7 @@ static inline int apply(psd_rowset *set, stripe *s, const probe *p, const uint8_
                         uint32_t mark)
 {
     shard *h = shard_of(set, p->hash);
-    uint32_t *old = place_of(h, p->key, p->hash);
+    uint32_t *old = place_of(set, h, p);
     uint32_t flags = *psd_record_flags(record, set->row_bytes);
     if (old && h->unsaved && save_needs(set, *old))
         PSD_TRY(rescue(set, h, p->key, record_at(set, s, *old)));
@@ -414,7 +426,7 @@ static inline int apply(psd_rowset *set, stripe *s, const probe *p, const uint8_
         uint32_t number;
         PSD_TRY(grow_index(set, h, h->tally.records + 1));
         PSD_TRY(new_record(set, s, &number));
-        psd_index_insert(h->index, p->key, p->hash, place |= number, false);
+        psd_index_insert(h->index, p->key, salted(set, p->hash), place |= number, false);
         h->changed += mark != 0;
         h->tally.records++;
     }
@@ -436,7 +448,7 @@ static uint64_t growth_of(psd_rowset *set, const psd_key_order *order)
         for (const probe *p = probes; p < probes + count; p++) {
             const shard *h = shard_of(set, p->hash);
             const uint8_t *record = order->keys + p->position * order->stride + PSD_KEY_BYTES;
-            if (place_of(h, p->key, p->hash) || !*psd_record_flags(record, set->row_bytes))
+            if (place_of(set, h, p) || !*psd_record_flags(record, set->row_bytes))
                 continue;
             size_t keys = h->tally.records + ++added[psd_hash_partition(p->hash)];
             bytes += index_growth(h, keys) - index_growth(h, keys - 1);
@@ -601,18 +613,13 @@ int psd_rowset_collect(psd_rowset *set, uint32_t partition, uint64_t low, uint64
     psd_index index = set->shards[partition].index;
     size_t start = entries->size;
     int rc = 0;
-    /* A range of hashes has a run of home buckets, which its keys may have overflowed. */
-    uint32_t first = psd_hash_bucket(low, index.bucket_count);
-    uint32_t homes = psd_hash_bucket(high - 1, index.bucket_count) - first + 1;
     for (uint32_t i = 0; i < index.bucket_count && rc == 0; i++) {
-        const psd_bucket *b = &index.buckets[(first + i) % index.bucket_count];
+        const psd_bucket *b = &index.buckets[i];
         for (uint32_t used = b->state & PSD_BUCKET_USED; used && rc == 0; used &= used - 1) {
             int e = __builtin_ctz(used);
             if ((uint32_t)psd_key_hash(b->keys[e]) - low < high - low)
                 rc = note_entry(set, entries, b->keys[e], record_at(set, s, b->places[e]));
         }
-        if (i + 1 >= homes && b->state < PSD_BUCKET_PASSED)
-            break;
     }
     fill_entries(set, entries, start);
     pthread_mutex_unlock(&s->lock);

@@ -51,7 +51,7 @@ int psd_check_running(const psd_server *server)
 static int report_progress(void *context, const char *activity, uint64_t bytes)
 {
     psd_server *server = context;
-    uint64_t total = server->progress_bytes += bytes;
+    uint64_t total = atomic_fetch_add(&server->progress_bytes, bytes) + bytes;
     uint64_t now = psd_now_ns();
     uint64_t last = server->progress_ns;
     if (server->options.progress && now > last + PSD_NS_PER_S &&

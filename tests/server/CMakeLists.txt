@@ -1,6 +1,24 @@
-add_library(psd_server_harness STATIC harness.c)
+add_library(psd_server_harness STATIC bare.c harness.c)
 target_link_libraries(psd_server_harness PUBLIC psd_static psd_support PkgConfig::cmocka)
 
-foreach(name jobs)
+foreach(name access checkpoints formats jobs)
   psd_add_test(server-${name} SOURCES test_${name}.c LIBRARIES psd_server_harness)
+endforeach()
+target_compile_definitions(test-server-formats PRIVATE GOLDEN="${CMAKE_CURRENT_SOURCE_DIR}/golden")
+
+psd_add_test(server-faults SOURCES test_faults.c faults.c LIBRARIES psd_server_harness)
+foreach(name aligned_alloc calloc fsync malloc mmap openat pread pthread_create pwrite realloc
+             renameat scandirat strdup unlinkat)
+  target_link_options(test-server-faults PRIVATE LINKER:--wrap=${name})
+endforeach()
+
+# The golden files are also the fuzzers' seeds.
+foreach(name frames checkpoint)
+  add_executable(replay-${name} fuzz_${name}.c ../daemon/replay.c)
+  target_link_libraries(replay-${name} PRIVATE psd_server_harness)
+  add_test(NAME replay-${name} COMMAND replay-${name} ${CMAKE_CURRENT_SOURCE_DIR}/golden/${name}.bin)
+  if(PSD_SANITIZE MATCHES fuzzer)
+    add_executable(fuzz-${name} fuzz_${name}.c)
+    target_link_libraries(fuzz-${name} PRIVATE psd_server_harness -fsanitize=fuzzer)
+  endif()
 endforeach()
