@@ -31,7 +31,7 @@ def time_library_calls() -> None:
 
         return call
 
-    for name in "prefetch", "pull", "push", "step", "table_set_optimizer":
+    for name in "python_prefetch", "python_pull", "python_push", "step":
         setattr(lib, f"psd_{name}", timed(getattr(lib, f"psd_{name}")))
 
 

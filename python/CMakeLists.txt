@@ -2,7 +2,7 @@ if(PSD_SANITIZE)
   return() # Python cannot load an instrumented library
 endif()
 
-add_library(psd_python MODULE shim.c)
+add_library(psd_python MODULE shim.c sigint.c)
 target_link_libraries(psd_python PRIVATE psd)
 target_link_options(psd_python PRIVATE LINKER:--no-as-needed) # ctypes finds libpsd through it
 set_target_properties(psd_python PROPERTIES INSTALL_RPATH $ORIGIN)

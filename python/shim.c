@@ -1,57 +1,86 @@
-/* shim.c: the part of the Python binding that ctypes cannot express. It does not use Python's API.
- *
- * Python acts on a signal only between bytecodes, so it cannot see Ctrl-C while libpsd waits.
- * A handler in front of Python's notes the signal where the library's threads can read it. */
-#include <signal.h>
-#include <stdatomic.h>
+#include "python/shim.h"
 
-#include "psd.h"
-
-PSD_API bool psd_python_enter(void);
-PSD_API void psd_python_watch(void);
-PSD_API bool psd_python_interrupted(void *context);
+#include <stdlib.h>
 
 #define ERROR_NAME(name, code, text) #name " " #code "\n"
 #define STAT_NAME(name, help) #name "\n"
 PSD_API const char *const psd_python_errors = PSD_ERRORS(ERROR_NAME);
 PSD_API const char *const psd_python_stats = PSD_STATS(STAT_NAME);
 
-/* Where the main thread is. Python sets it back to IDLE after each call. */
-enum { IDLE, CALLING, INTERRUPTED };
-PSD_API atomic_int psd_python_state;
-
-static void (*python_handler)(int);
-
-static void on_sigint(int number)
+int psd_python_prefetch(psd_table *table, const psd_python_layout *layout,
+                        const psd_python_bags *bags, psd_stream stream, psd_ticket *ticket)
 {
-    int expected = CALLING;
-    atomic_compare_exchange_strong(&psd_python_state, &expected, INTERRUPTED);
-    python_handler(number);
+    psd_slot *slots = malloc(layout->slot_count * sizeof *slots);
+    if (!slots)
+        return PSD_PYTHON_ENOMEM;
+    const size_t feature_bytes = bags->bags * (bags->offsets_32 ? 4 : 8);
+    for (size_t s = 0; s < layout->slot_count; s++) {
+        const psd_python_slot *slot = &layout->slots[s];
+        slots[s] = (psd_slot){.keys = bags->keys,
+                              .count = bags->count,
+                              .weights = bags->weights,
+                              .key_add = slot->key_add,
+                              .pooling = slot->mean ? PSD_POOL_MEAN : PSD_POOL_SUM};
+        if (bags->offsets) {
+            slots[s].offsets = (const char *)bags->offsets + slot->feature * feature_bytes;
+            slots[s].bags = bags->bags;
+        } else if (bags->bags) {
+            slots[s].bag_size = bags->count / bags->bags;
+        }
+    }
+    psd_batch batch = {.size = sizeof batch,
+                       .slots = slots,
+                       .slot_count = layout->slot_count,
+                       .key_count = bags->count * layout->key_uses,
+                       .keys_32 = bags->keys_32,
+                       .offsets_32 = bags->offsets_32,
+                       .no_last_offset = bags->no_last_offset,
+                       .evaluate = bags->evaluate};
+    int rc = psd_prefetch(table, &batch, stream, ticket);
+    free(slots);
+    return rc;
 }
 
-/* Starts a call of the main thread. False if signal.signal() has displaced the handler. */
-bool psd_python_enter(void)
+static void fill_matrices(const psd_python_layout *layout, float *data, size_t stride,
+                          psd_matrix *matrices)
 {
-    struct sigaction action;
-    psd_python_state = CALLING;
-    return sigaction(SIGINT, NULL, &action) == 0 && action.sa_handler == on_sigint;
+    for (size_t s = 0; s < layout->slot_count; s++) {
+        matrices[s].data = data ? data + layout->slots[s].column : NULL;
+        matrices[s].stride = stride;
+    }
 }
 
-/* Goes in front of the current handler, unless that is another library's, which may call ours. */
-void psd_python_watch(void)
+int psd_python_pull(psd_table *table, psd_ticket ticket, const psd_python_layout *layout,
+                    float *data, size_t stride, psd_stream stream)
 {
-    struct sigaction action;
-    if (sigaction(SIGINT, NULL, &action) != 0 || action.sa_flags & SA_SIGINFO ||
-        action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN ||
-        (python_handler && action.sa_handler != python_handler))
-        return;
-    python_handler = action.sa_handler;
-    action.sa_handler = on_sigint;
-    sigaction(SIGINT, &action, NULL);
+    psd_matrix *matrices = malloc(layout->slot_count * sizeof *matrices);
+    if (!matrices)
+        return PSD_PYTHON_ENOMEM;
+    fill_matrices(layout, data, stride, matrices);
+    int rc = psd_pull(table, ticket, matrices, stream);
+    free(matrices);
+    return rc;
 }
 
-bool psd_python_interrupted(void *context)
+int psd_python_push(psd_table *table, const psd_optimizer *optimizer,
+                    const psd_python_gradient *parts, size_t count, float scale, psd_stream stream)
 {
-    (void)context;
-    return psd_python_state == INTERRUPTED;
+    size_t slots = 0;
+    for (size_t i = 0; i < count; i++)
+        slots += parts[i].layout->slot_count;
+    psd_gradient *gradients = malloc((count + 1) * sizeof *gradients + slots * sizeof(psd_matrix));
+    if (!gradients)
+        return PSD_PYTHON_ENOMEM;
+    psd_matrix *matrices = (psd_matrix *)(gradients + count);
+    for (size_t i = 0; i < count; i++) {
+        gradients[i] = (psd_gradient){.ticket = parts[i].ticket, .slots = matrices};
+        fill_matrices(parts[i].layout, parts[i].data, parts[i].stride, matrices);
+        matrices += parts[i].layout->slot_count;
+    }
+    psd_push_options options = {.size = sizeof options, .scale = scale};
+    int rc = psd_table_set_optimizer(table, optimizer);
+    if (rc == 0)
+        rc = psd_push(table, gradients, count, &options, stream);
+    free(gradients);
+    return rc;
 }

@@ -1,9 +1,10 @@
-"""psd.h for ctypes, which releases the GIL during every call. A test holds it to the header."""
+"""psd.h and shim.h for ctypes, which releases the GIL in every call. A test holds it to them."""
 
 import ctypes
 import operator
 import os
 import signal
+import struct
 import threading
 from ctypes import (
     POINTER,
@@ -33,9 +34,8 @@ ERRORS = {int(code): name for name, code in map(str.split, _lines("psd_python_er
 MODES = ("exclusive", "read-only")
 OPTIMIZERS = ("sgd", "adagrad", "rowwise-adagrad", "adam", "ctr")
 INITIALIZERS = ("constant", "uniform", "normal")
-POOL_MEAN = 1
 MAX_SLOTS = 4096
-MAX_STATE_BYTES = 1 << 30
+PYTHON_ENOMEM = -1000
 NEVER = 2**32 - 1
 
 SETTINGS = (
@@ -92,33 +92,11 @@ TableSpec = _struct(
     admit_after=c_uint32,
 )
 TableInfo = _struct("psd_table_info", name=c_char_p, spec=TableSpec, rows=c_uint64, bytes=c_uint64)
-Slot = _struct(
-    "psd_slot",
-    keys=c_void_p,
-    count=c_size_t,
-    key_stride=c_size_t,
-    offsets=c_void_p,
-    bags=c_size_t,
-    bag_size=c_size_t,
-    weights=c_void_p,
-    key_add=c_uint64,
-    pooling=c_int,
-)
-Matrix = _struct("psd_matrix", data=c_void_p, stride=c_size_t)
-# Arrays of slots and matrices are passed as bytes objects, which a c_char_p keeps alive.
-Batch = _struct(
-    "psd_batch",
-    size=c_size_t,
-    slots=c_char_p,
-    slot_count=c_size_t,
-    key_count=c_size_t,
-    keys_32=c_bool,
-    offsets_32=c_bool,
-    no_last_offset=c_bool,
-    evaluate=c_bool,
-)
-Gradient = _struct("psd_gradient", ticket=c_uint64, slots=c_char_p, slot_ids=c_void_p)
-PushOptions = _struct("psd_push_options", size=c_size_t, batch_size=c_uint32, scale=c_float)
+Slot = _struct("psd_python_slot", feature=c_size_t, column=c_size_t, key_add=c_uint64, mean=c_bool)
+Layout = _struct("psd_python_layout", slots=POINTER(Slot), slot_count=c_size_t, key_uses=c_size_t)
+# These two are made in every step, and packing is several times quicker than ctypes.
+BAGS = struct.Struct("PNPNP????4x")  # psd_python_bags
+GRADIENT = struct.Struct("QPPN")  # psd_python_gradient
 Rows = _struct(
     "psd_rows",
     count=c_size_t,
@@ -171,9 +149,11 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "psd_table_limit_cache": (c_int, _P, c_uint64, c_uint64),
     "psd_table_list": (c_int, _P, _P, _P),
     "psd_table_stats": (c_int, _P, _P),
-    "psd_prefetch": (c_int, _P, _P, _P, _P),
-    "psd_pull": (c_int, _P, c_uint64, _P, _P),
-    "psd_push": (c_int, _P, _P, c_size_t, _P, _P),
+    "psd_python_enter": (c_bool,),
+    "psd_python_watch": (None,),
+    "psd_python_prefetch": (c_int, _P, _P, _P, _P, _P),
+    "psd_python_pull": (c_int, _P, c_uint64, _P, _P, c_size_t, _P),
+    "psd_python_push": (c_int, _P, _P, _P, c_size_t, c_float, _P),
     "psd_release": (c_int, _P, c_uint64),
     "psd_step": (c_int, _P, c_uint64, _P, c_size_t),
     "psd_last_step": (c_int, _P, _P, _P, _P),
@@ -196,7 +176,6 @@ for _name, (_result, *_arguments) in FUNCTIONS.items():
     getattr(lib, _name).restype = _result
     getattr(lib, _name).argtypes = _arguments
 
-lib.psd_python_enter.restype = c_bool
 INTERRUPTED = ctypes.cast(lib.psd_python_interrupted, c_void_p)
 _main_thread_state = c_int.in_dll(lib, "psd_python_state")
 _MAIN_THREAD = threading.main_thread().ident
@@ -238,6 +217,8 @@ def call(function: Any, *arguments: Any) -> Any:
         finally:
             _main_thread_state.value = 0
     if result and result < 0:
+        if result == PYTHON_ENOMEM:
+            raise MemoryError
         raise error(lib.psd_last_error().decode(errors="replace"), ERRORS[result])
     return result
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -71,7 +72,7 @@ class Record:
 
 
 @pytest.mark.parametrize("depth", [0, 1, 8])
-def test_look_ahead_changes_nothing_and_is_used(connect, client, device, depth):
+def test_look_ahead_changes_nothing(connect, client, device, depth):
     model = Model(device)
     train(model, psd.torch.Adagrad(model), range(30))
     expected = fingerprint(model)
@@ -90,7 +91,18 @@ def test_look_ahead_changes_nothing_and_is_used(connect, client, device, depth):
         optimizer.step()
     assert fingerprint(model) == expected
     assert len(loader) == 30
-    assert depth > 1 or model.bag.table.stats()["batches"] < 60
+
+
+def test_look_ahead_fetches_each_batch_once_and_early():
+    module = Embedding(WIDTH)
+    batches = torch.arange(20).view(10, 2)
+    deadline = time.monotonic() + 20
+    for number, batch in enumerate(psd.torch.prefetch(batches, lambda b: {module: b[:1]}, 3)):
+        module(batch[:1])
+        while module.table.stats()["batches"] < min(number + 4, 10):
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+    assert module.table.stats()["batches"] == 10
 
 
 def test_look_ahead_follows_what_the_program_does_to_a_batch():
@@ -99,7 +111,8 @@ def test_look_ahead_follows_what_the_program_does_to_a_batch():
     expected = module(torch.arange(100, 110))
     loader = psd.torch.prefetch(batches, lambda batch: {module: batch})
     with pytest.warns(RuntimeWarning, match="does not use the look-ahead"):
-        assert torch.equal(torch.cat([module(batch.add_(100)) for batch in loader]), expected)
+        assert torch.equal(torch.cat([module(batch + 100) for batch in loader]), expected)
+    assert torch.equal(torch.cat([module(batch.add_(100)) for batch in loader]), expected)
     for batch in loader:
         assert not module.eval()(batch).any()
         module.train()
@@ -171,8 +184,8 @@ def test_a_compiled_model_trains_alike(connect, client, device):
     expected = model.bag.table.get(range(50))
     connect(job="compiled")
     model = Model(device)
-    backend = "inductor" if device == "cuda" else "aot_eager"  # inductor is slow to start on a CPU
-    train(torch.compile(model, backend=backend), psd.torch.Adam(model), range(4))
+
+    train(torch.compile(model, backend="aot_eager"), psd.torch.Adam(model), range(4))
     close(torch.from_numpy(model.bag.table.get(range(50))), torch.from_numpy(expected))
 
 

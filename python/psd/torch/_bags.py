@@ -1,11 +1,11 @@
 """A module's input, and where each table's part of it lies."""
 
 import ctypes
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,11 +15,6 @@ from psd import InvalidError, _abi
 if TYPE_CHECKING:
     from psd.torch._rows import Rows
 
-# An array of psd_slot is filled as a matrix of 64-bit words, a column at a time.
-_KEYS, _COUNT, _OFFSETS, _BAGS, _BAG_SIZE, _WEIGHTS, _KEY_ADD, _POOLING = (
-    getattr(_abi.Slot, name).offset // 8
-    for name in ("keys", "count", "offsets", "bags", "bag_size", "weights", "key_add", "pooling")
-)
 _ID_TYPES = (torch.int64, torch.int32)
 BAD_OFFSETS = "offsets must start at 0, never decrease, and end at the number of ids"
 
@@ -80,6 +75,20 @@ class Bags:
                 "ids, offsets or weights were changed in place while psd needed them"
             )
 
+    def pack(self, evaluate: bool) -> bytes:
+        ids, offsets, weights = self.ids, self.offsets, self.weights
+        return _abi.BAGS.pack(
+            ids.data_ptr(),
+            ids.numel(),
+            0 if offsets is None else offsets.data_ptr(),
+            self.size,
+            0 if weights is None else weights.data_ptr(),
+            ids.dtype is torch.int32,
+            offsets is not None and offsets.dtype is torch.int32,
+            not self.closed,
+            evaluate,
+        )
+
     def bounds(self) -> Tensor:
         """The start of every bag, and the end of the last."""
         count = self.ids.numel()
@@ -99,52 +108,19 @@ class Slot(NamedTuple):
 
 
 class Layout:
-    """The slots that one table serves. All work that is per slot happens here, once."""
+    """The slots that one table serves. A step does nothing in Python for each of them."""
 
     def __init__(self, rows: "Rows", slots: Sequence[Slot], features: int = 1) -> None:
         self.rows = rows
         self.slots = slots
         self.features = features  # in the input
         self.modes = {slot.mode for slot in slots}
-        self._features = np.array([slot.feature for slot in slots], np.int64)
-        self._uses = int(np.bincount(self._features).max())  # of any one id
-        self.whole = self._features.tolist() == list(range(features))
-        self._slots = np.zeros((len(slots), ctypes.sizeof(_abi.Slot) // 8), np.int64)
-        self._slots[:, _KEY_ADD] = [signed(slot.key_add) for slot in slots]
-        self._slots[:, _POOLING] = [_abi.POOL_MEAN * (slot.mode == "mean") for slot in slots]
-        self._matrices = np.array([(4 * slot.column, 0) for slot in slots], np.int64)
-
-    def c_batch(self, bags: Bags, evaluate: bool) -> ctypes.Structure:
-        ids, offsets = bags.ids, bags.offsets
-        count = ids.numel()
-        slots = self._slots.copy()  # another thread may be in the same module
-        slots[:, _KEYS] = ids.data_ptr()
-        slots[:, _COUNT] = count
-        if offsets is None:
-            slots[:, _BAG_SIZE] = count // bags.size if count else 0
-        else:
-            stride = bags.size * offsets.element_size()
-            slots[:, _OFFSETS] = self._features * stride + offsets.data_ptr()
-            slots[:, _BAGS] = bags.size
-        if bags.weights is not None:
-            slots[:, _WEIGHTS] = bags.weights.data_ptr()
-        batch: ctypes.Structure = _abi.Batch(
-            ctypes.sizeof(_abi.Batch),
-            slots.tobytes(),
-            len(slots),
-            count * self._uses if self.features > 1 or self._uses > 1 else 0,
-            ids.dtype is torch.int32,
-            offsets is not None and offsets.dtype is torch.int32,
-            not bags.closed,
-            evaluate,
-        )
-        return batch
-
-    def c_matrices(self, address: int, stride: int) -> bytes:
-        matrices = self._matrices.copy()
-        matrices[:, 0] += address
-        matrices[:, 1] = stride
-        return matrices.tobytes()
+        used = [slot.feature for slot in slots]
+        self.whole = used == list(range(features))
+        c_slots = [_abi.Slot(s.feature, s.column, s.key_add, s.mode == "mean") for s in slots]
+        key_uses = 0 if len(slots) == features == 1 else max(Counter(used).values())
+        self._c_layout = _abi.Layout((_abi.Slot * len(slots))(*c_slots), len(slots), key_uses)
+        self.address = ctypes.addressof(self._c_layout)
 
     def _tensor(self, values: Sequence[int]) -> Tensor:
         with torch.inference_mode(False):  # it is kept, and autograd may save it later

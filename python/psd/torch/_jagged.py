@@ -56,15 +56,14 @@ class KeyedJaggedTensor:
         return self._weights
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "KeyedJaggedTensor":
-        old = self._values, self._weights, self._offsets
         weights = None if self._weights is None else function(self._weights)
-        new = function(self._values), weights, function(self._offsets)
-        if all(a is b for a, b in zip(old, new, strict=True)):
+        values, offsets = function(self._values), function(self._offsets)
+        if values is self._values and offsets is self._offsets and weights is self._weights:
             return self
-        return KeyedJaggedTensor(self._keys, new[0], weights, offsets=new[2])
+        return KeyedJaggedTensor(self._keys, values, weights, offsets=offsets)
 
     def to(self, device: Any, non_blocking: bool = False) -> "KeyedJaggedTensor":
-        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return self._map(lambda tensor: tensor.to(device, None, non_blocking))
 
     def pin_memory(self) -> "KeyedJaggedTensor":
         return self._map(Tensor.pin_memory)

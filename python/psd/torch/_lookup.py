@@ -24,10 +24,11 @@ class Ticket:
     def _prefetch(self) -> None:
         rows = self.layout.rows
         table = self._table = rows.table
-        batch, number = self.layout.c_batch(self.bags, self.evaluate), ctypes.c_uint64()
+        bags, number = self.bags.pack(self.evaluate), ctypes.c_uint64()
+        stream = rows.session.stream()
         try:
             table._call(
-                lib.psd_prefetch, ctypes.byref(batch), rows.session.stream(), ctypes.byref(number)
+                lib.psd_python_prefetch, self.layout.address, bags, stream, ctypes.byref(number)
             )
         finally:
             self.number, self._open_in = number.value, table._tickets
@@ -42,9 +43,8 @@ class Ticket:
         return self.number
 
     def pull(self, output: Tensor, stream: int) -> None:
-        matrices = self.layout.c_matrices(output.data_ptr(), output.shape[-1])
-        number = self.reopened()
-        self._table._call(lib.psd_pull, number, matrices, stream)
+        number, data, stride = self.reopened(), output.data_ptr(), self.bags.shape[-1]
+        self._table._call(lib.psd_python_pull, number, self.layout.address, data, stride, stream)
 
     def pushed(self) -> None:
         self._open_in.discard(self.number)
@@ -83,8 +83,7 @@ class Fused:
         self._tickets = [Ticket(layout, bags, evaluate) for layout in bags.layouts]
 
     def __call__(self) -> Tensor:
-        parameters = [ticket.layout.rows.parameter for ticket in self._tickets]
-        parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        parameters = [p for t in self._tickets if (p := t.layout.rows.parameter).requires_grad]
         if parameters and torch.is_grad_enabled():
             output: Tensor = _Pull.apply(self._tickets, *parameters)
             return output

@@ -3,7 +3,7 @@
 import hashlib
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,25 +22,38 @@ def refuse(**given: object) -> None:
             raise NotImplementedError(f"psd does not support {name}")
 
 
-def _identity(value: object) -> object:
-    """Equal for the same object, and for equal views of one tensor that has not changed."""
-    if not isinstance(value, Tensor) or value.is_nested or value.layout is not torch.strided:
-        return id(value)
-    base = value if value._base is None else value._base
-    return id(base), value.storage_offset(), value.shape, value.stride(), version(value)
+def _same(a: object, b: object) -> bool:
+    """Whether they are one object, or equal views of one tensor."""
+    if a is b or not isinstance(a, Tensor) or not isinstance(b, Tensor):
+        return a is b
+    return (
+        (a if a._base is None else a._base) is (b if b._base is None else b._base)
+        and (a.storage_offset(), a.shape, a.dtype) == (b.storage_offset(), b.shape, b.dtype)
+        and a.stride() == b.stride()
+    )
 
 
-class Announced(NamedTuple):
+class Announced:
     """A lookup that was started before the call that it is for."""
 
-    inputs: tuple[Any, ...]  # kept, so that their ids are not reused
-    identities: list[object]
-    training: bool
-    bags: Bags
-    lookup: Fused | Unfused
+    __slots__ = ("_bags", "_tensors", "_versions", "inputs", "lookup", "training")
+
+    def __init__(self, inputs: tuple[Any, ...], bags: Bags, training: bool) -> None:
+        self.inputs, self._bags, self.training = inputs, bags, training
+        self._tensors = [value for value in inputs if isinstance(value, Tensor)]
+        self._versions = list(map(version, self._tensors))
+        self.lookup = look_up(bags, not training)
 
     def unchanged(self) -> bool:
-        return self.bags.unchanged() and self.identities == list(map(_identity, self.inputs))
+        return self._bags.unchanged() and self._versions == list(map(version, self._tensors))
+
+    def serves(self, inputs: tuple[Any, ...], training: bool) -> bool:
+        weights = self._bags.weights
+        learns = weights is not None and (
+            weights.requires_grad or any(t.requires_grad for t in self._tensors)
+        )
+        same = training == self.training and all(map(_same, inputs, self.inputs))
+        return same and not learns and self.unchanged()
 
 
 class Module(nn.Module):
@@ -98,27 +111,20 @@ class Module(nn.Module):
 
     def _announce(self, *inputs: Any) -> Announced:
         inputs += (None,) * (self._arity - len(inputs))
-        bags = self._bags(*inputs)
-        lookup = look_up(bags, not self.training)
-        return Announced(inputs, list(map(_identity, inputs)), self.training, bags, lookup)
+        return Announced(inputs, self._bags(*inputs), self.training)
 
     def _claim(self, inputs: tuple[Any, ...]) -> Fused | Unfused | None:
-        identities = list(map(_identity, inputs))
-        for place, each in enumerate(self._announced):
-            if each.identities[0] == identities[0]:
+        for each in self._announced:
+            if _same(inputs[0], each.inputs[0]):
                 # With other weights or in another mode, it has still brought the rows.
-                del self._announced[place]
-                same = each.identities == identities and each.training == self.training
-                learns = any(getattr(value, "requires_grad", False) for value in inputs)
-                return each.lookup if same and not learns and each.bags.unchanged() else None
+                self._announced.remove(each)
+                return each.lookup if each.serves(inputs, self.training) else None
         return None
 
     def _look_up(self, *inputs: Any) -> Tensor:
         session = self._session
         for rows in self._rows.values():
             self._check_placement(rows.parameter.device, rows.parameter.dtype)
-        if session.cuda and torch.cuda.is_current_stream_capturing():
-            raise NotImplementedError("psd does not support capture in a CUDA graph")
         session.lookups += 1
         lookup = self._claim(inputs) if self._announced else None
         return (lookup or look_up(self._bags(*inputs), not self.training))()

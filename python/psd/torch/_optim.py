@@ -21,7 +21,7 @@ class _Optimizer(torch.optim.Optimizer):
 
     def __init__(self, params: Any, *arguments: Any, **options: Any) -> None:
         self._rows: list[list[Rows]] = []  # for each group
-        self._c_optimizers: dict[int, tuple[dict[str, float], Any]] = {}  # for each group
+        self._c_optimizers: dict[int, tuple[dict[str, float], bytes]] = {}  # for each group
         self._sessions: list[Session] = []
         self._has_dense = False
         params = params.parameters() if isinstance(params, nn.Module) else params
@@ -53,11 +53,12 @@ class _Optimizer(torch.optim.Optimizer):
         self._sessions = list(dict.fromkeys([*self._sessions, *(rows.session for rows in tables)]))
         self._has_dense |= not all(owners)
 
-    def _c_optimizer(self, index: int) -> Any:
+    def _c_optimizer(self, index: int) -> bytes:
         settings = self._settings(self.param_groups[index])
         known = self._c_optimizers.get(index)
         if known is None or known[0] != settings:
-            known = self._c_optimizers[index] = settings, c_optimizer(self._kind, settings)
+            packed = bytes(c_optimizer(self._kind, settings))
+            known = self._c_optimizers[index] = settings, packed
         return known[1]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

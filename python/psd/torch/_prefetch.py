@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 def _move(value: Any, device: torch.device) -> Any:
     if callable(getattr(value, "to", None)):
-        return value.to(device, non_blocking=device.type == "cuda")
+        return value.to(device, non_blocking=device.index is not None)  # only towards a GPU
     if isinstance(value, list | tuple):
         items = [_move(item, device) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
@@ -81,21 +81,21 @@ class prefetch(Generic[T]):
             if not queue:
                 break
             batch, started = queue.popleft()
-            if not all(each.unchanged() for _, each in started):
-                raise InvalidError(
-                    "a batch changed in place while it waited: with look-ahead, the loader must "
-                    "yield new tensors and not refill old ones"
-                )
-            for module, each in started:
-                module._announced.append(each)
             unused = 0
             try:
+                for module, each in started:
+                    if not each.unchanged():
+                        raise InvalidError(
+                            "a batch changed in place while it waited: with look-ahead, the loader "
+                            "must yield new tensors and not refill old ones"
+                        )
+                    module._announced.append(each)
                 yield batch
             finally:
                 for module, each in started:
-                    others = [other for other in module._announced if other is not each]
-                    unused += len(module._announced) - len(others)
-                    module._announced[:] = others
+                    if each in module._announced:
+                        module._announced.remove(each)
+                        unused += 1
             misses = misses + 1 if unused == len(started) > 0 else 0
             if misses == 8:
                 warnings.warn(

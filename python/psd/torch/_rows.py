@@ -4,7 +4,6 @@ The rows are in no tensor. The model gets an empty parameter in their place, whi
 zero_grad and DDP work unchanged. An optimizer gets a probe, which lets GradScaler work.
 """
 
-import ctypes
 import dataclasses
 import hashlib
 import uuid
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 
 from psd import Client, Init, InvalidError, NotFoundError, Table, TableSpec, _abi
 from psd._abi import lib
-from psd.torch._bags import Bags, Layout, Pooling, Slot, version
+from psd.torch._bags import Bags, Layout, Pooling, Slot
 from psd.torch._lookup import Ticket
 from psd.torch._session import Session
 
@@ -51,7 +50,7 @@ class _Probe(nn.Parameter):
 class _Held(NamedTuple):
     gradient: Tensor  # [bags, columns], with adjacent columns
     version: int
-    stream: Any
+    stream: int
 
 
 class Rows:
@@ -142,21 +141,20 @@ class Rows:
         return self._nothing
 
     def _keep(self, gradient: Tensor) -> _Held:
-        stream = torch.cuda.current_stream(gradient.device) if self.session.cuda else None
-        return _Held(gradient, gradient._version, stream)
+        return _Held(gradient, gradient._version, self.session.stream())
 
     def _gradients(self) -> dict[Ticket, Tensor]:
         """The held gradients, safe to use on the current stream."""
-        for held in self.held.values():
-            if version(held.gradient) != held.version:
+        gradients, current = {}, self.session.stream()
+        for ticket, (gradient, version, stream) in self.held.items():
+            if gradient._version != version:
                 raise InvalidError(
                     f'a gradient of table "{self.name}" was changed in place before the step'
                 )
-            if held.stream is not None and held.stream.cuda_stream != self.session.stream():
-                current = torch.cuda.current_stream(held.gradient.device)
-                current.wait_stream(held.stream)
-                held.gradient.record_stream(current)
-        return {ticket: held.gradient for ticket, held in self.held.items()}
+            if stream != current:
+                self.session.take_over(gradient, stream)
+            gradients[ticket] = gradient
+        return gradients
 
     def has_gradient(self) -> bool:
         if self.held and self.parameter.grad is None:
@@ -218,22 +216,22 @@ class Rows:
             )
         return bool(self.held)
 
-    def push(self, c_optimizer: Any) -> None:
-        if sum(len(ticket.layout.slots) for ticket in self.held) > _abi.MAX_SLOTS:
+    def push(self, c_optimizer: bytes) -> None:
+        if len(self.held) > 1 and sum(len(t.layout.slots) for t in self.held) > _abi.MAX_SLOTS:
             keys, summed = self.summed()
             self.held = {Ticket(self._unpooled[0], self.unpooled(keys), False): self._keep(summed)}
         if not 1e-30 < abs(self.scale()) < 1e30:  # the library's scale is a float, and never 0
             self._multiply()
-        gradients = [
-            _abi.Gradient(ticket.reopened(), ticket.layout.c_matrices(g.data_ptr(), g.stride(0)))
+        parts = [
+            _abi.GRADIENT.pack(ticket.reopened(), ticket.layout.address, g.data_ptr(), g.stride(0))
             for ticket, g in self._gradients().items()
         ]
-        client, table = self.session.client, self.table
-        options = _abi.PushOptions(ctypes.sizeof(_abi.PushOptions), 0, self._scale / client.ranks)
-        array = (_abi.Gradient * len(gradients))(*gradients)
+        client, stream = self.session.client, self.session.stream()
         client._changes += 1
-        table._call(lib.psd_table_set_optimizer, ctypes.byref(c_optimizer))
-        table._call(lib.psd_push, array, len(array), ctypes.byref(options), self.session.stream())
+        scale = self._scale / client.ranks
+        self.table._call(
+            lib.psd_python_push, c_optimizer, b"".join(parts), len(parts), scale, stream
+        )
         for ticket in self.held:
             ticket.pushed()
         self.clear()

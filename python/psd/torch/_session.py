@@ -88,7 +88,15 @@ class Session:
         self._versions_at = -1
 
     def stream(self) -> int:
-        return torch.cuda.current_stream(self.device).cuda_stream if self.cuda else 0
+        # Triton's way to the current stream, which makes no Stream object.
+        return torch._C._cuda_getCurrentRawStream(self.device.index) if self.cuda else 0
+
+    def take_over(self, tensor: torch.Tensor, stream: int) -> None:
+        """Makes a tensor from another stream safe to use, and to free, on the current one."""
+        cuda, device = torch.cuda, self.device
+        other = cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
+        cuda.current_stream(device).wait_stream(other)
+        tensor.record_stream(cuda.current_stream(device))
 
     @property
     def versions(self) -> list[str]:
