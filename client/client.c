@@ -29,11 +29,17 @@ unsigned psd_forks(void)
     return forks;
 }
 
-int psd_client_check(psd_client *client)
+int psd_client_check_handle(psd_client *client)
 {
     PSD_TRY(psd_require(client));
     if (client->forks != forks)
         return psd_fail(PSD_EFORKED, "this client belongs to the parent process; open another");
+    return 0;
+}
+
+int psd_client_check(psd_client *client)
+{
+    PSD_TRY(psd_client_check_handle(client));
     return client->lost ? psd_error_raise(&client->loss) : 0;
 }
 
@@ -215,16 +221,9 @@ const char *psd_device(const psd_client *client)
     return client ? psd_cache_device(client->cache) : "";
 }
 
-/* Device memory stays usable after the job is lost, so that a caller can wind down. */
-static int check_device_call(psd_client *client)
-{
-    int rc = psd_client_check(client);
-    return rc == PSD_ESTALE ? 0 : rc;
-}
-
 int psd_device_alloc(psd_client *client, size_t bytes, void **memory)
 {
-    PSD_TRY(check_device_call(client));
+    PSD_TRY(psd_client_check_handle(client));
     PSD_TRY(psd_require(memory));
     return psd_cache_device_alloc(client->cache, bytes, memory);
 }
@@ -237,13 +236,13 @@ void psd_device_free(psd_client *client, void *memory)
 
 int psd_device_copy(psd_client *client, void *to, const void *from, size_t bytes, psd_stream stream)
 {
-    PSD_TRY(check_device_call(client));
+    PSD_TRY(psd_client_check_handle(client));
     return psd_cache_device_copy(client->cache, to, from, bytes, stream);
 }
 
 int psd_route(psd_client *client, const uint64_t *keys, size_t count, uint32_t ranks,
               int32_t *owners, psd_stream stream)
 {
-    PSD_TRY(check_device_call(client));
+    PSD_TRY(psd_client_check_handle(client));
     return psd_cache_route(client->cache, keys, count, ranks, owners, stream);
 }

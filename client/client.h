@@ -84,7 +84,12 @@ struct psd_client {
     psd_helper heart, follower;
 };
 
-/* Refuses NULL, a forked child and a client that has lost its job. */
+/* These refuse NULL, a forked child and a table that is gone. They guard what a caller needs to
+ * wind down after the job is lost, such as releasing tickets. */
+int psd_client_check_handle(psd_client *client);
+int psd_table_check_handle(psd_table *table);
+
+/* These also refuse a client that has lost its job. */
 int psd_client_check(psd_client *client);
 int psd_table_check(psd_table *table);
 int psd_check_writer(const psd_client *client);

@@ -61,7 +61,8 @@ int psd_push(psd_table *table, const psd_gradient *gradients, size_t count,
 
 int psd_release(psd_table *table, psd_ticket ticket)
 {
-    PSD_TABLE_CALL(table, psd_cache_release(table->cache, ticket));
+    PSD_IN_TURN(psd_table_check_handle(table), table->client,
+                psd_cache_release(table->cache, ticket));
 }
 
 static int report_skipped_in(psd_table *table)

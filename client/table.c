@@ -5,11 +5,17 @@
 #include "client/client.h"
 #include "core/spec.h"
 
-int psd_table_check(psd_table *table)
+int psd_table_check_handle(psd_table *table)
 {
     PSD_TRY(psd_require(table));
-    PSD_TRY(psd_client_check(table->client));
+    PSD_TRY(psd_client_check_handle(table->client));
     return table->cache ? 0 : psd_fail(PSD_ENOTFOUND, "table \"%s\" is gone", table->name);
+}
+
+int psd_table_check(psd_table *table)
+{
+    PSD_TRY(psd_table_check_handle(table));
+    return psd_client_check(table->client);
 }
 
 /* The caller frees the reply. */
@@ -347,7 +353,7 @@ int psd_table_limit_cache(psd_table *table, uint64_t device_rows, uint64_t host_
 int psd_table_stats(psd_table *table, psd_stats *stats)
 {
     PSD_TRY(psd_check_size(stats));
-    PSD_TABLE_CALL(table, psd_cache_stats(table->cache, stats));
+    PSD_IN_TURN(psd_table_check_handle(table), table->client, psd_cache_stats(table->cache, stats));
 }
 
 int psd_table_count(psd_client *client, uint64_t table, uint64_t *rows, uint64_t *bytes)

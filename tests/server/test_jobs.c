@@ -122,10 +122,15 @@ static void a_crash_takes_every_server_back(void **state)
     for (unsigned victim = 0; victim < 2; victim++) {
         psd_table *table;
         psd_client *client = run_past_a_checkpoint(r, &table);
+        psd_ticket ticket;
+        psd_slot slot = {.keys = &(uint64_t){1}, .count = 1};
+        assert_ok(psd_prefetch(table, &(psd_batch){sizeof(psd_batch), &slot, .slot_count = 1}, NULL,
+                               &ticket));
         node_crash(&r->nodes[victim]);
         node_start(&r->nodes[victim]);
         assert_fails(set_rows(table, 0, 1000, 3), PSD_ESTALE, r->nodes[victim].address);
         assert_fails(psd_checkpoint(client, NULL), PSD_ESTALE, victim ? "step 2" : "step 1");
+        assert_ok(psd_release(table, ticket));
 
         psd_client *next = open_client(options_for(r)); /* with no wait for the old lease */
         assert_code(psd_close(client), PSD_ESTALE);
