@@ -72,9 +72,12 @@ TEST(a_killed_server_sends_the_whole_job_back_to_its_checkpoint)
         doing("killing server %zu", victim);
         psd_options options = {.servers = server_list(daemons, 2), .job = victim ? "b" : "a"};
         test_table table = running_job(options);
+        psd_ticket open = prefetch_keys(table, key_range(KEYS - 1, 1), 1);
         restart_daemon(&daemons[victim], SIGKILL);
         REFUSED(PSD_ESTALE, daemons[victim].address, try_count_step(table, SAVED_STEP + 2));
         REFUSED(PSD_ESTALE, "step 13", psd_flush(table.handle));
+        /* Or its keys could never be freed. */
+        OK(psd_release(table.handle, open));
         REFUSED(PSD_ESTALE, "", close_client(table.client));
         table = counting_table(open_client(options));
         expect_step(table, SAVED_STEP);

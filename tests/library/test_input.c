@@ -161,6 +161,8 @@ TEST(bad_tickets_and_arrays_are_refused)
     ctr.slot_ids = &(int32_t){PSD_MAX_SLOT_ID + 1};
     REFUSED(PSD_EINVAL, "slot", psd_push(other.handle, &ctr, 1, &options, NULL));
 
+    OK(psd_release(table.handle, evaluation.ticket));
+    OK(psd_release(other.handle, foreign));
     EQUAL(psd_table_pushes(table.handle), 0);
     OK(psd_push(table.handle, twice, 1, NULL, NULL));
     SAME_FLOATS(get_rows(table, key_range(1, 3), 3).weights, filled(6, -1), 6);
@@ -179,6 +181,7 @@ CPU_TEST(open_tickets_have_a_limit)
     EXPECT(strstr(psd_last_error(), "ticket"));
     OK(try_push_ticket(table, last, filled(1, 1), 1));
     NEAR(pull_ticket(table, prefetch(table, batch), 1)[0], -1, 0);
+    OK(psd_table_drop(client, "t")); /* ends the others, before their keys are freed */
 }
 
 CPU_TEST(null_handles_are_refused)
