@@ -177,6 +177,22 @@ const char *decimal_get_float(const char *text, char mark, float *value)
     return at;
 }
 
+/* A key such as "260.0" or "2.6e+02" has been through a double, and perhaps been rounded for show.
+ * It is still whole if it is small, or has all its digits and is below 2^53. */
+static const char *get_key_from_real(const char *text, uint64_t *key)
+{
+    char *end;
+    double value = strtod(text, &end);
+    int digits = 0;
+    for (const char *at = text; at < end && (*at | ' ') != 'e'; at++)
+        digits += is_digit(*at);
+    double limit = digits < 16 ? power_of_ten(PSD_MAX(digits, 6)) : 0x1p53;
+    if (value != trunc(value) || fabs(value) >= limit)
+        return NULL;
+    *key = (uint64_t)(int64_t)value;
+    return end;
+}
+
 const char *decimal_get_key(const char *text, uint64_t *key)
 {
     bool negative = *text == '-';
@@ -188,11 +204,10 @@ const char *decimal_get_key(const char *text, uint64_t *key)
         if (__builtin_mul_overflow(number, 10, &number) ||
             __builtin_add_overflow(number, (uint64_t)(*at - '0'), &number))
             return NULL;
+    if (*at == '.' || *at == 'e' || *at == 'E')
+        return get_key_from_real(text, key);
     if (negative && number > 1ULL << 63)
         return NULL;
-    /* "260.0" has been through a double, which is harmless only below 2^53. */
-    if (at[0] == '.' && at[1] == '0' && number < 1ULL << 53)
-        at += 1 + strspn(at + 1, "0");
     *key = negative ? 0 - number : number;
     return at;
 }

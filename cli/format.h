@@ -6,7 +6,9 @@
 #include "core/pool.h"
 #include "core/row.h"
 
+#ifndef FORMAT_BATCH_BYTES
 #define FORMAT_BATCH_BYTES (4U << 20) /* of the rows that are read at once */
+#endif
 
 /* What one table's file holds. */
 typedef struct file_shape {

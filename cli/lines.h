@@ -6,7 +6,9 @@
 
 #include "cli/files.h"
 
+#ifndef LINES_BUFFER_BYTES
 #define LINES_BUFFER_BYTES (4U << 20) /* also the longest line */
+#endif
 
 typedef struct text_line {
     const char *start, *end; /* *end is a NUL */

@@ -10,7 +10,7 @@
 #include "cli/lines.h"
 #include "cli/text.h"
 
-enum { MAX_LINES = 1 << 16, LINES_TO_SURVEY = 1000, GRAIN_VALUES = 8192, SHOWN_BYTES = 40 };
+enum { MAX_LINES = LINES_BUFFER_BYTES / 64, LINES_TO_SURVEY = 1000, GRAIN_VALUES = 8192, SHOWN_BYTES = 40 };
 
 typedef struct text_reader {
     row_reader reader;
@@ -65,6 +65,11 @@ static bool ends_word(const char *at, const text_line *line)
     return at && (is_gap(*at) || at == line->end);
 }
 
+static bool starts_with_comma(const text_line *line)
+{
+    return memchr(line->start, ',', (size_t)(skip_gap(line->start) - line->start));
+}
+
 static int fail_word(const char *word, const char *what)
 {
     char shown[SHOWN_BYTES + 1] = {0};
@@ -105,7 +110,7 @@ static int parse_line(const text_reader *r, const text_line *line, line_values *
     if (!ends_word(end, line))
         return fail_word(start, "a key, which is a whole number of at most 64 bits");
     /* Otherwise the first value of a row whose key is missing would pass for one. */
-    if (memchr(line->start, ',', (size_t)(start - line->start)))
+    if (starts_with_comma(line))
         return psd_fail(PSD_EINVAL, "the first cell, which holds the key, is empty");
     return parse_values(r, line, end, out);
 }
@@ -132,6 +137,12 @@ static void parse_rows(void *context, size_t begin, size_t end)
                 continue;
 }
 
+/* A spreadsheet's #N/A in place of a key is none. */
+static bool is_comment(const char *start)
+{
+    return start[0] == '#' && (!start[1] || start[1] == '#' || is_gap(start[1]));
+}
+
 /* Leaves no lines only at the end of the last part. */
 static int read_lines(text_reader *r)
 {
@@ -145,7 +156,7 @@ static int read_lines(text_reader *r)
             PSD_TRY(lines_open(&r->source, r->parts.gl_pathv[++r->part]));
         for (size_t i = 0; i < count; i++) {
             const char *start = skip_gap(r->lines[i].start);
-            if (start != r->lines[i].end && *start != '#')
+            if (start != r->lines[i].end && !is_comment(start))
                 r->lines[r->line_count++] = r->lines[i];
         }
     }
@@ -186,35 +197,42 @@ static bool starts_with_number(const text_line *line)
     const char *start = skip_gap(line->start);
     const char *end = decimal_get_float(start, '.', &value);
     /* A header may be ",0,1,2", with nothing above the keys. */
-    return ends_word(end, line) && !memchr(line->start, ',', (size_t)(start - line->start));
+    return ends_word(end, line) && !starts_with_comma(line);
 }
 
-/* Whether a line that starts with no number is a row with a bad key, rather than a title. */
+/* Whether a line that starts with no number is a row with a bad key, rather than a title: it ends
+ * in as many numbers as a row has, and they do not just count the columns. */
 static bool resembles_row(const text_reader *r, const text_line *line, uint32_t count)
 {
-    line_values parsed;
-    const char *at = line->start + strspn(line->start, " \t");
-    if (parse_values(r, line, *at == ',' ? at : skip_word(skip_gap(at)), &parsed) < 0 ||
-        parsed.count != count)
-        return false;
-    for (uint32_t i = 0; i < count; i++)
-        if (parsed.values[i] != (float)i)
-            return true;
-    return false;
+    uint32_t numbers = 0;
+    bool counting = true;
+    for (const char *at = skip_gap(line->start); *at; at = skip_gap(skip_word(at))) {
+        float value;
+        bool numeric = ends_word(decimal_get_float(at, r->mark, &value), line);
+        counting = !numeric || (counting && value == (float)numbers);
+        numbers = numeric ? numbers + 1 : 0;
+    }
+    return count && numbers >= count && !counting;
 }
 
-static bool names_key_later(const text_line *line)
+/* Whether a header has the keys in a column other than the first. */
+static bool names_key_later(const text_line *header, const text_line *row)
 {
-    const char *at = skip_gap(line->start);
-    if (memchr(line->start, ',', (size_t)(at - line->start)) == NULL)
-        at = skip_gap(skip_word(at));
-    size_t length = (size_t)(skip_word(at) - at);
-    return length == 3 && !strncasecmp(at, "key", length);
+    bool named = false;
+    const char *name = skip_gap(header->start);
+    const char *cell = skip_gap(row->start);
+    if (!starts_with_comma(header))
+        name = skip_gap(skip_word(name));
+    for (cell = skip_gap(skip_word(cell)); *name && *cell; cell = skip_gap(skip_word(cell))) {
+        named |= !strncasecmp(name, "key", 3) && skip_word(name) == name + 3;
+        name = skip_gap(skip_word(name));
+    }
+    return named && !*name && !*cell;
 }
 
-/* Whether a comma on this line may be a decimal mark: it stands between digits, and either
- * something else separates other values, or it is alone and the key is set off differently. */
-static bool has_doubtful_comma(const text_line *line)
+/* Whether a comma on this line may be a decimal mark: something else separates other values, or
+ * it stands alone, in a file without points whose keys are set off differently. */
+static bool has_doubtful_comma(const text_line *line, bool points)
 {
     uint32_t commas = 0;
     uint32_t others = 0;
@@ -225,23 +243,20 @@ static bool has_doubtful_comma(const text_line *line)
         commas += bare;
         others += !bare;
     }
-    return commas && (others || (commas == 1 && !comma_after_key));
+    return commas && (others || (commas == 1 && !comma_after_key && !points));
 }
 
 static int check_commas(const text_reader *r, const text_line *lines, size_t count)
 {
-    const text_line *doubtful = NULL;
-    for (const text_line *line = lines; line < lines + count; line++) {
-        if (strchr(line->start, '.'))
-            return 0;
-        if (!doubtful && has_doubtful_comma(line))
-            doubtful = line;
-    }
-    if (!doubtful)
-        return 0;
-    psd_error_format("commas here may be decimal marks: if they are, give --decimal-comma; "
-                     "if not, separate the values by spaces");
-    return fail_at(r, doubtful, PSD_EINVAL);
+    bool points = false;
+    for (size_t i = 0; i < count; i++)
+        points |= strchr(lines[i].start, '.') != NULL;
+    for (size_t i = 0; i < count; i++)
+        if (has_doubtful_comma(&lines[i], points))
+            return fail_at(r, &lines[i],
+                           psd_fail(PSD_EINVAL, "commas here may be decimal marks: if they are, give "
+                                    "--decimal-comma; if not, separate the values by spaces"));
+    return 0;
 }
 
 static int skip_titles(text_reader *r)
@@ -249,16 +264,16 @@ static int skip_titles(text_reader *r)
     size_t first = 0;
     while (first < r->line_count && !starts_with_number(&r->lines[first]))
         first++;
-    line_values parsed;
     const text_line *row = &r->lines[first < r->line_count ? first : 0];
+    if (row > r->lines && names_key_later(row - 1, row))
+        return fail_at(r, row - 1, psd_fail(PSD_EINVAL, "the keys must be the first column"));
+    line_values parsed;
     int rc = r->line_count ? parse_line(r, row, &parsed) : 0;
     if (rc < 0)
         return fail_at(r, row, rc);
     for (const text_line *title = r->lines; title < row; title++)
         if (resembles_row(r, title, parsed.count))
             return fail_at(r, title, parse_line(r, title, &parsed));
-    if (first && names_key_later(row - 1))
-        return fail_at(r, row - 1, psd_fail(PSD_EINVAL, "the keys must be the first column"));
     r->next_line = first;
     r->reader.titles = (uint32_t)first;
     return 0;

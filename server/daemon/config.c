@@ -209,7 +209,9 @@ static char *read_line(char *line, int size, void *context)
             r->rc = psd_fail(PSD_EINVAL, "the line is longer than %d bytes", size - 1);
         if (r->rc < 0)
             return NULL;
-        line[length++] = (char)c;
+        bool no_break_space = c == 0xa0 && length && line[length - 1] == '\xc2';
+        length -= no_break_space;
+        line[length++] = (char)(no_break_space ? ' ' : c);
     }
     if (c == '\r' && (c = getc(r->file)) != '\n')
         (void)ungetc(c, r->file);

@@ -32,6 +32,7 @@ def test_values_are_read_with_their_units(check):
         "\ufeff" + CLEAN,
         "# a title\n\n; another\n[psd]\n" + CLEAN.replace("\n", "  # why\n\n   "),
         CLEAN.replace(" = ", ": "),
+        CLEAN.replace(" ", "\xa0"),
         CLEAN.replace(" = ", "\t=\t"),
         'Data-Dir="/srv/psd"\nMAX_MEMORY=1.5 gb\nlease timeout = 0.5MIN\nInsecure = TRUE\n',
     ],
