@@ -10,7 +10,12 @@
 #include "cli/lines.h"
 #include "cli/text.h"
 
-enum { MAX_LINES = LINES_BUFFER_BYTES / 64, LINES_TO_SURVEY = 1000, GRAIN_VALUES = 8192, SHOWN_BYTES = 40 };
+enum {
+    MAX_LINES = LINES_BUFFER_BYTES / 64,
+    LINES_TO_SURVEY = 1000,
+    GRAIN_VALUES = 8192,
+    SHOWN_BYTES = 40
+};
 
 typedef struct text_reader {
     row_reader reader;
@@ -254,7 +259,8 @@ static int check_commas(const text_reader *r, const text_line *lines, size_t cou
     for (size_t i = 0; i < count; i++)
         if (has_doubtful_comma(&lines[i], points))
             return fail_at(r, &lines[i],
-                           psd_fail(PSD_EINVAL, "commas here may be decimal marks: if they are, give "
+                           psd_fail(PSD_EINVAL,
+                                    "commas here may be decimal marks: if they are, give "
                                     "--decimal-comma; if not, separate the values by spaces"));
     return 0;
 }

@@ -78,7 +78,10 @@ def test_keys_have_roles_and_a_reload_revokes_them(start, folder):
     ctl.error("-k", keys["read-only"], "create", "t", "-w1")
     ctl("-k", keys["read-write"], "create", "t", "-w1")
     assert "rowwise-adagrad" in ctl("tables", env={"PSD_KEY_FILE": str(keys["read-only"])})
-    ctl.error("-k", keys["read-write"], "drop-job", "default", "-y")
+    ctl("-k", keys["read-only"], "checkpoint", "export", folder / "export")
+    ctl("-k", keys["read-write"], "checkpoint", "fork", "other")
+    for words in ("drop-job default", "shrink t --max-unseen=1"):
+        assert "admin" in ctl.error("-k", keys["read-write"], *words.split(), "-y")
 
     accepted.write_text(keys["admin"].read_text())
     daemon.reload("reloaded")
@@ -108,6 +111,19 @@ def test_systemd_hears_of_each_state(start, folder):
         daemon.process.terminate()
         expect("STOPPING=1")
         assert daemon.process.wait(DEADLINE_S) == 0
+
+
+def test_a_load_extends_the_time_out(start, folder):
+    daemon = start(data="kept")
+    Ctl(daemon)("load", "t", "-", stdin="7 1.5")
+    daemon.stop()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notify:
+        notify.bind(str(folder / "notify"))
+        start(data="kept", env={"NOTIFY_SOCKET": str(folder / "notify")})
+        heard = b""
+        while b"READY=1" not in heard:
+            heard += notify.recv(4096)
+    assert b"EXTEND_TIMEOUT_USEC=" in heard
 
 
 def test_the_journal_gets_priorities_and_others_get_times(start, folder):

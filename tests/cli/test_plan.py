@@ -1,0 +1,39 @@
+"""psctl plan, against what the caches and a server really take."""
+
+import json
+
+import pytest
+from programs import BUILD, PSCTL, run
+
+
+def plan(*words):
+    return {tier["tier"]: tier for tier in json.loads(run(PSCTL, "plan", "--json", *words))}
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "optimizer"), [(102400, 32, "adam"), (409600, 16, "rowwise-adagrad")]
+)
+def test_the_planned_memory_holds_the_planned_rows(cluster, rows, width, optimizer):
+    table = (f"--width={width}", f"--optimizer={optimizer}")
+    tiers = plan(*table, f"--rows={rows}", "--batch=1024", "--device-rows=20%", "--shards=2")
+    assert (tiers["device"]["rows"], tiers["host"]["rows"]) == (rows // 5, rows // 4)
+    ctl = cluster(2)
+    ctl("create", "t", *table)
+    budgets = tiers["device"]["total_bytes"], tiers["host"]["total_bytes"]
+    cached = run(BUILD / "tests/bin/fill-caches", ctl.servers, "t", rows, 1024, 2, *budgets).split()
+    for name, count in zip(("device", "host"), cached, strict=True):
+        assert int(count) == pytest.approx(tiers[name]["rows"], rel=0.05)
+    for server in ctl.json("status")["servers"]:
+        assert server["memory_bytes"] == pytest.approx(tiers["server"]["table_bytes"], rel=0.05)
+
+
+def test_defaults_and_limits():
+    tiers = plan("--rows=10K", "--width=4")
+    assert (tiers["device"]["rows"], tiers["host"]["rows"]) == (8192, 1808)
+    for words, message in [
+        ("--rows=1M", "needs --rows and --width"),
+        ("--rows=1M -w4 --device-rows=101%", "from 0% to 100%"),
+        ("--rows=1M -w4 --batch=1M --slots=4096", "at most"),
+        ("--rows=100G -w4", "under 2^31 rows"),
+    ]:
+        assert message in run(PSCTL, "plan", *words.split(), status=1)
