@@ -3,8 +3,8 @@
 
 #include "client/client.h"
 
-/* Until the server knows that this rank gave up, it could cut while the rank writes again.
- * So a rank that cannot tell it must stop for good. */
+/* Until the server knows that this rank gave up, another could cut while this one writes again.
+ * So a rank that cannot tell it must stop for good, unless it is the only one. */
 static int give_up(psd_client *client, psd_channel *channel, int code)
 {
     psd_error error;
@@ -16,11 +16,11 @@ static int give_up(psd_client *client, psd_channel *channel, int code)
     request.phase = PSD_PHASE__FAILED;
     request.sequence = client->arrivals;
     request.lease = &cause;
-    channel->hasty = true;
+    channel->hasty = code == PSD_ENETWORK || code == PSD_ETIMEDOUT || code == PSD_EINTERRUPTED;
     bool told = psd_call(channel, PSD_OP__REPORT, &request, NULL) == 0;
     channel->hasty = false;
     psd_error_raise(&error);
-    if (!told)
+    if (!told && client->ranks > 1)
         psd_client_note(client, PSD_ESTALE);
     return code;
 }
@@ -184,6 +184,18 @@ static int meet(psd_client *client, PsdLease news, uint64_t plan)
     return client->follower.started ? 0 : take_outcome(client);
 }
 
+static int flush_tables(psd_client *client)
+{
+    for (psd_table *table = client->tables; table; table = table->next) {
+        int rc = table->cache ? psd_cache_flush(table->cache) : 0;
+        if (rc == PSD_ENOTFOUND) /* another rank has dropped it */
+            psd_table_end(table);
+        else
+            PSD_TRY(rc);
+    }
+    return 0;
+}
+
 int psd_round_begin(psd_client *client, const char *name, uint64_t plan, bool closing)
 {
     /* All ranks must come, whatever each has yet to tell its caller. */
@@ -191,9 +203,7 @@ int psd_round_begin(psd_client *client, const char *name, uint64_t plan, bool cl
     PSD_TRY(await_follower(client));
     psd_error_save(&earlier, psd_round_news(client));
     PSD_TRY(psd_client_check(client));
-    for (psd_table *table = client->tables; table; table = table->next)
-        if (table->cache)
-            PSD_TRY(psd_cache_flush(table->cache));
+    PSD_TRY(flush_tables(client));
     PsdLease news = PSD_LEASE__INIT;
     news.name = (char *)name;
     news.automatic = plan;

@@ -7,9 +7,8 @@
 #include "client/client.h"
 #include "core/hash.h"
 
-#define FRAME_BYTES                                                                                \
-    (256U << 10) /* of records, each way: it stays in a core's cache at both ends                  \
-                  */
+/* Of records, each way. It stays in a core's cache at both ends. */
+#define FRAME_BYTES (256U << 10)
 #define AHEAD 8
 #define STRIPE_RUN 8 /* partitions that share a lock on the server, and so share a lane */
 

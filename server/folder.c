@@ -208,8 +208,9 @@ int psd_file_publish(psd_file *file)
     file->fd = -1;
     if (close(fd))
         return failure("close", folder->path, file->name);
-    char name[PSD_FILE_NAME_BYTES] = "";
-    memcpy(name, file->name, strlen(file->name) - strlen(PSD_TEMPORARY));
+    char name[PSD_FILE_NAME_BYTES];
+    memcpy(name, file->name, sizeof name);
+    *strrchr(name, '.') = 0;
     if (renameat(folder->fd, file->name, folder->fd, name))
         return failure("rename", folder->path, file->name);
     file->temporary = false;

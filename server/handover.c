@@ -77,16 +77,6 @@ static int resume(psd_server *server, PsdHandover *handover)
             psd_log(server, PSD_LOG_ERROR, "a running job was lost: %s", psd_last_error());
             return psd_fail(PSD_ESTALE, "a job could not be loaded");
         }
-    for (size_t i = 0; i < handover->n_ledgers; i++) {
-        PsdLedger *ledger = handover->ledgers[i];
-        psd_clock_observe(server, PSD_MAX(ledger->epoch, ledger->draft ? ledger->draft->id : 0));
-        ledger->cut_ns = psd_now_ns();
-        for (size_t k = 0; k < ledger->n_leases; k++) {
-            PsdLease *lease = ledger->leases[k];
-            lease->connection = 0;
-            lease->opened_ns = lease->heard_ns = psd_now_ns();
-        }
-    }
     server->ledgers = handover->ledgers;
     server->n_ledgers = handover->n_ledgers;
     handover->ledgers = NULL;
@@ -97,6 +87,18 @@ static int resume(psd_server *server, PsdHandover *handover)
     for (size_t i = 1 + skipped; i < handover->n_boots; i++)
         server->boots[server->boot_count++] = handover->boots[i];
     return 0;
+}
+
+/* Times start anew after the loading, and each client has a moment to connect again. */
+static void renew_leases(psd_server *server, PsdLedger *ledger)
+{
+    psd_clock_observe(server, PSD_MAX(ledger->epoch, ledger->draft ? ledger->draft->id : 0));
+    ledger->cut_ns = psd_now_ns();
+    for (size_t i = 0; i < ledger->n_leases; i++) {
+        PsdLease *lease = ledger->leases[i];
+        lease->connection = 0;
+        lease->opened_ns = lease->heard_ns = psd_now_ns();
+    }
 }
 
 static int load_head(psd_server *server, const char *name, PsdCommit **head)
@@ -134,6 +136,8 @@ int psd_handover_resume(psd_server *server)
     if (rc < 0 && rc != PSD_ENOTFOUND)
         psd_log(server, PSD_LOG_ERROR, "the handover image is of no use: %s", psd_last_error());
     PSD_TRY(psd_folder_list(&server->data, preload, server));
+    for (size_t i = 0; i < server->n_ledgers; i++)
+        renew_leases(server, server->ledgers[i]);
     if (rc == PSD_ENOTFOUND)
         return 0;
     PSD_TRY(psd_folder_remove(&server->data, HANDOVER));

@@ -28,7 +28,7 @@ static int keep(psd_buffer *ids, uint64_t id)
 }
 
 /* 1 if the list is complete, and 0 if some record's parts are unknown. */
-static int list_needed_parts(const psd_server *server, psd_buffer *ids)
+static int list_needed_parts(psd_server *server, psd_buffer *ids)
 {
     bool complete = !server->archive.uncertain;
     for (size_t i = 0; i < server->archive.n_commits; i++) {
@@ -40,7 +40,8 @@ static int list_needed_parts(const psd_server *server, psd_buffer *ids)
         const PsdLedger *ledger = server->ledgers[i];
         PSD_TRY(keep(ids, ledger->draft ? ledger->draft->id : 0));
         for (size_t k = 0; k < ledger->n_leases; k++)
-            PSD_TRY(keep(ids, ledger->leases[k]->pinned));
+            if (!psd_lease_expired(server, ledger, ledger->leases[k]))
+                PSD_TRY(keep(ids, ledger->leases[k]->pinned));
     }
     return complete;
 }

@@ -5,9 +5,8 @@
 
 #include "core/hash.h"
 
-#define HUNG_UP_MS                                                                                 \
-    1000 /* the lease of a client whose connection has closed, not just gone quiet                 \
-          */
+/* The lease of a client whose connection has closed, and not just gone quiet. */
+#define HUNG_UP_MS 1000
 #define MAX_READERS 4096
 
 PsdLease *psd_writer(const PsdLedger *ledger, size_t at)
@@ -81,8 +80,7 @@ bool psd_lease_expired(psd_server *server, const PsdLedger *ledger, const PsdLea
         return false;
     uint64_t silent_ms = (psd_now_ns() - lease->heard_ns) / PSD_NS_PER_MS;
     return silent_ms > server->lease_ms ||
-           (silent_ms > HUNG_UP_MS && lease->connection &&
-            !psd_network_is_open(server->network, lease->connection));
+           (silent_ms > HUNG_UP_MS && !psd_network_is_open(server->network, lease->connection));
 }
 
 int psd_lease_busy(const PsdLedger *ledger, const PsdLease *holder)

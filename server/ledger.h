@@ -10,9 +10,11 @@
 /* A ledger lists its writers first, by rank. This is the one at that position, or NULL. */
 PsdLease *psd_writer(const PsdLedger *ledger, size_t at);
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares a variable */
 #define PSD_FOR_WRITERS(lease, ledger)                                                             \
     for (PsdLease * lease, **lease##_at = (ledger)->leases;                                        \
          ((lease) = psd_writer(ledger, (size_t)(lease##_at - (ledger)->leases))); lease##_at++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Reads the commit records, and gives each job a ledger. */
 int psd_ledgers_load_locked(psd_server *server);

@@ -220,6 +220,8 @@ static int arrive(psd_call *call, PsdLedger *ledger, PsdLease *lease)
     const PsdLease *news = request->lease;
     if (!news || lease->closed)
         return psd_fail(PSD_EPROTOCOL, "a rank's arrival makes no sense");
+    if (ledger->draft && ledger->leader == lease->client)
+        end_round(call->server, ledger, PSD_ENETWORK, "its leader lost touch with the servers");
     if (ledger->draft)
         return psd_fail(PSD_EBUSY, "the last checkpoint is still being written");
     lease->phase = PSD_PHASE__DONE;

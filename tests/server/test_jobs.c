@@ -340,6 +340,16 @@ static void a_missing_rank_is_named_and_a_lost_one_stops_the_rest(void **state)
     assert_code(psd_close(first), PSD_ESTALE);
 }
 
+static void a_table_that_one_rank_drops_does_not_stop_the_others(void **state)
+{
+    rig *r = rig_start(*state, 1);
+    rank_run runs[] = {open_rank(r, 0, 0), open_rank(r, 1, 0)};
+    assert_ok(push_keys(runs[1].table, &runs[1].key, 1, 1));
+    assert_ok(psd_table_drop(runs[0].client, "t"));
+    assert_ok(psd_close(runs[0].client));
+    assert_ok(psd_close(runs[1].client));
+}
+
 static void rows_of_mixed_steps_need_a_warm_start(void **state)
 {
     rig *r = rig_start(*state, 1);
@@ -383,6 +393,7 @@ int main(void)
         RIG_TEST(a_wait_ends_at_the_deadline_or_on_request),
         RIG_TEST(ranks_save_at_one_step),
         RIG_TEST(a_missing_rank_is_named_and_a_lost_one_stops_the_rest),
+        RIG_TEST(a_table_that_one_rank_drops_does_not_stop_the_others),
         RIG_TEST(rows_of_mixed_steps_need_a_warm_start),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
