@@ -1,28 +1,48 @@
 /* Devices, modes, ranks and server lists. */
+#include <glob.h>
+
 #include "tests/library/harness.h"
 
 enum { KEYS = 400 };
 
-TEST(a_client_runs_on_the_device_that_it_asked_for)
+typedef struct defaults {
+    psd_stats stats;
+    bool on_gpu;
+    size_t process_threads;
+} defaults;
+
+/* What a client chooses when it is given no budgets. */
+static defaults open_with_defaults(psd_options options)
 {
-    psd_client *client = OPEN_CLIENT();
-    assert_string_equal(psd_device(client), device_name());
-    psd_options options = complete_options((psd_options){.job = "defaults"});
+    options = complete_options(options);
     options.device_cache_bytes = options.host_cache_bytes = 0;
     options.device = on_gpu() ? NULL : "cpu";
-    psd_client *plain = NULL;
-    OK(psd_open(&options, &plain));
+    psd_client *client = NULL;
+    OK(psd_open(&options, &client));
+    defaults chosen = {{.size = sizeof chosen.stats}, strcmp(psd_device(client), "cpu") != 0, 0};
     psd_table *table = NULL;
     psd_table_spec spec = counter_spec(1);
-    psd_stats stats = {.size = sizeof stats};
-    bool chose_gpu = strcmp(psd_device(plain), "cpu") != 0;
-    int code = psd_table_open(plain, "t", &spec, &table);
-    code = code ? code : psd_table_stats(table, &stats);
-    psd_abandon(plain);
+    int code = psd_table_open(client, "t", &spec, &table);
+    code = code ? code : psd_table_stats(table, &chosen.stats);
+    glob_t threads;
+    if (!glob("/proc/self/task/*", 0, NULL, &threads))
+        chosen.process_threads = threads.gl_pathc;
+    globfree(&threads);
+    psd_abandon(client);
     OK(code);
-    EQUAL(chose_gpu, on_gpu());
-    EXPECT(stats.device_budget_bytes >= MIB && stats.host_budget_bytes >= MIB);
-    EXPECT(stats.client_host_bytes < stats.host_budget_bytes / 4);
+    return chosen;
+}
+
+TEST(a_client_takes_the_device_threads_and_share_of_memory_that_it_asks_for)
+{
+    assert_string_equal(psd_device(OPEN_CLIENT(.job = "named device")), device_name());
+    defaults one = open_with_defaults((psd_options){.threads = 1});
+    defaults many = open_with_defaults((psd_options){.threads = 8, .local_ranks = 8});
+    EQUAL(one.on_gpu, on_gpu());
+    EXPECT(one.stats.device_budget_bytes >= MIB && one.stats.host_budget_bytes >= MIB);
+    EXPECT(one.stats.client_host_bytes < one.stats.host_budget_bytes / 4);
+    EXPECT(many.stats.host_budget_bytes < one.stats.host_budget_bytes);
+    EXPECT(many.process_threads > one.process_threads);
 }
 
 CPU_TEST(a_second_writer_of_a_slice_is_refused)
