@@ -120,8 +120,12 @@ static int connect_path(const char *path, int *fd)
 
 static int connect_failure(int error)
 {
-    return psd_fail(error == EACCES ? PSD_EDENIED : PSD_ENETWORK, "cannot connect: %s",
-                    strerror(error));
+    if (error == EACCES)
+        return psd_fail(
+            PSD_EDENIED,
+            "cannot connect: %s; only the server's user and the members of its socket's group may",
+            strerror(error));
+    return psd_fail(PSD_ENETWORK, "cannot connect: %s", strerror(error));
 }
 
 static int connect_host(const struct addrinfo *host, int (*wait)(void *, int), void *context,

@@ -111,6 +111,8 @@ static int merge_table(const merge *m, const PsdTable *table, psd_part_writer *w
 {
     for (uint32_t partition = writer->header.first; partition < writer->header.end; partition++) {
         PSD_TRY(psd_check_running(m->server));
+        if (!psd_image_tally(m->image, table, partition).records)
+            continue;
         PSD_TRY(psd_excerpt_load(excerpt, m->image, table, partition, "merging"));
         PSD_TRY(psd_rowset_collect(excerpt->set, partition, 0, PSD_HASH_END, &writer->entries));
         PSD_TRY(psd_part_add(writer, table, partition, psd_rowset_tally(excerpt->set, partition)));
