@@ -185,37 +185,46 @@ static int publish(const dump *d)
     return rc;
 }
 
-static bool is_empty_folder(const char *path)
+/* A finished dump is renamed over an existing folder, which must allow that. */
+static int check_folder(const char *path, const struct stat *status)
 {
     DIR *folder = opendir(path);
     int entries = 0;
     while (folder && entries <= 2 && readdir(folder))
         entries++;
-    return folder && !closedir(folder) && entries <= 2;
+    if (!folder || closedir(folder) || entries > 2)
+        return psd_fail(PSD_EEXIST, "%s exists, and is not an empty folder", path);
+    char above[PATH_MAX];
+    struct stat parent;
+    PSD_TRY(path_format(above, "%s/..", path));
+    if (!stat(above, &parent) && parent.st_dev != status->st_dev)
+        return psd_fail(PSD_EINVAL, "%s is a mount point; name a new folder inside it", path);
+    return 0;
 }
 
 static int choose_paths(dump *d, const char *output)
 {
     bool folder = d->all || d->format->is_folder;
-    if (!output || !strcmp(output, "-"))
+    if (!output || !*output || !strcmp(output, "-") || !strcmp(output, "/dev/stdout"))
         return folder ? psd_fail(PSD_EINVAL, "%s needs --output, for a folder",
                                  d->all ? "a dump of all tables" : "this format")
                       : 0;
     if (text_ends_with(output, ".gz"))
         return psd_fail(PSD_EINVAL, "psctl does not compress; pipe the dump through gzip");
+    PSD_TRY(path_format(d->target, "%s", output));
     struct stat status;
-    bool exists = !stat(output, &status);
-    if (!exists || (!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode)) ||
-        !realpath(output, d->target))
-        PSD_TRY(path_format(d->target, "%s", output));
-    for (size_t end = strlen(d->target); end > 1 && d->target[--end] == '/';)
+    if (!stat(output, &status)) {
+        if (folder)
+            PSD_TRY(check_folder(output, &status));
+        else if (!S_ISREG(status.st_mode))
+            return 0;
+        if (!realpath(output, d->target))
+            return fail_file("open", output);
+        /* The new dump is no more open to others than what it replaces. */
+        umask(~status.st_mode & (S_IRWXG | S_IRWXO));
+    }
+    for (size_t end = strlen(d->target); folder && end > 1 && d->target[--end] == '/';)
         d->target[end] = 0;
-    if (exists && folder && !is_empty_folder(output))
-        return psd_fail(PSD_EEXIST, "%s exists, and is not an empty folder", output);
-    if (exists && !folder && !S_ISREG(status.st_mode))
-        return 0;
-    if (!*d->target)
-        return psd_fail(PSD_EINVAL, "--output is empty");
     return path_format(d->staged, "%s.partial-%d", d->target, getpid());
 }
 

@@ -1,5 +1,6 @@
 /* load.c: psctl load. All of it happens in one editor, which commits only at the very end. */
 #include <inttypes.h>
+#include <unistd.h>
 
 #include "cli/files.h"
 #include "cli/manifest.h"
@@ -167,6 +168,8 @@ static int plan_load(const request *r, load *l)
     path = strcmp(path, "-") ? path : NULL;
     l->table = r->argument_count > 1 ? r->arguments[0] : NULL;
     PSD_TRY(format_choose(r->values[OPT_FORMAT], path, &l->format));
+    if (path && access(path, F_OK))
+        return fail_file("open", path);
     if (path)
         PSD_TRY(manifest_find(path, l->format, &l->manifest));
     const file_format *asked = l->format;

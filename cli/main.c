@@ -71,7 +71,8 @@ static void print_help(const command *c)
     char name[64];
     char text[1024];
     (void)snprintf(name, sizeof name, "psctl%s%s", c ? " " : "", c ? c->name : "");
-    (void)snprintf(text, sizeof text, "%s.%s%s", c ? c->summary : "Administer psd servers",
+    (void)snprintf(text, sizeof text,
+                   "%s.%s%s\n\nOptions:", c ? c->summary : "Administer psd servers",
                    c && c->detail ? "\n\n" : "", c && c->detail ? c->detail : "");
     const char *arguments = c ? c->arguments : "COMMAND [ARGUMENT...]";
     const struct argp help = {

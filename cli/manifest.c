@@ -115,8 +115,10 @@ static int parse(const char *path, const char *text, json_t **manifest)
 
 int manifest_find(const char *path, const file_format *format, json_t **manifest)
 {
+    char real[PATH_MAX];
     char where[PATH_MAX];
     char *text = NULL;
+    path = realpath(path, real) ? real : path;
     bool folder = path_is_folder(path);
     bool inside = format->counts_first && !folder;
     *manifest = NULL;

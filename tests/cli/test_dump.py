@@ -176,6 +176,29 @@ def test_a_failed_dump_leaves_the_old_one(ctl, folder):
     assert "No space left" in ctl.error("dump", "t", "-o", "/dev/full")
 
 
+def test_a_dump_over_a_private_file_stays_private(ctl, folder):
+    ctl("load", "t", "-", stdin="1 1")
+    (folder / "private").touch(0o600)
+    (folder / "link").symlink_to("private")
+    ctl("dump", "t", "-o", folder / "link")
+    assert (folder / "private").read_text() == "1\t1\n"
+    assert (folder / "private").stat().st_mode & 0o777 == 0o600
+    assert ctl.json("load", folder / "link", "--job=other")[0]["name"] == "t"
+
+
+def test_an_increment_carries_a_new_table_but_not_a_replaced_one(ctl, train, folder):
+    train(ctl)("table old 1", "push 1", "checkpoint a", "table new 1", "push 2").close()
+    ctl("dump", "-c", "a", "--state", "-o", folder / "base")
+    ctl("dump", "--since=a", "-o", folder / "more")
+    for name in ("base", "more"):
+        ctl("load", folder / name, "--job=serving")
+    assert ctl.rows("new", "--job=serving") == ["2\t-1"]
+
+    ctl("load", "old", "-", "--replace", "-y", "--optimizer=sgd", stdin="5 5")
+    ctl("dump", "old", "--since=a", "-o", folder / "replaced")
+    assert "full dump" in ctl.error("load", folder / "replaced", "--job=serving")
+
+
 def test_what_a_format_cannot_do_is_refused(ctl, folder):
     ctl("load", "t", "-", stdin="1 1")
     for words, message in [
