@@ -186,7 +186,7 @@ def test_a_dump_over_a_private_file_stays_private(ctl, folder):
     assert ctl.json("load", folder / "link", "--job=other")[0]["name"] == "t"
 
 
-def test_an_increment_carries_a_new_table_but_not_a_replaced_one(ctl, train, folder):
+def test_an_increment_carries_new_and_replaced_tables(ctl, train, folder):
     train(ctl)("table old 1", "push 1", "checkpoint a", "table new 1", "push 2").close()
     ctl("dump", "-c", "a", "--state", "-o", folder / "base")
     ctl("dump", "--since=a", "-o", folder / "more")
@@ -196,7 +196,8 @@ def test_an_increment_carries_a_new_table_but_not_a_replaced_one(ctl, train, fol
 
     ctl("load", "old", "-", "--replace", "-y", "--optimizer=sgd", stdin="5 5")
     ctl("dump", "old", "--since=a", "-o", folder / "replaced")
-    assert "full dump" in ctl.error("load", folder / "replaced", "--job=serving")
+    ctl("load", folder / "replaced", "--job=serving")
+    assert ctl.rows("old", "--job=serving") == ["5\t5"]
 
 
 def test_what_a_format_cannot_do_is_refused(ctl, folder):
