@@ -6,6 +6,7 @@ import datetime
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -77,9 +78,10 @@ class Client:
         self.rank, self.ranks = rank, ranks
         self._pid = os.getpid()
         self._handle: int | None = None
-        self._calls: list[None] = []  # one item for each call in progress
+        self._calls: list[int] = []  # the thread of each call in progress
         self._tables: dict[str, Table] = {}
         self._changes = 0  # goes up whenever rows change
+        self._changed_at: dict[str | None, int] = {}  # by table; None stands for all
         self._step: int | None = None  # the step that this program has declared or restored
         self._torch: Any = None  # what psd.torch keeps for this client
         self._connect()
@@ -123,7 +125,7 @@ class Client:
         self._detach_tables()
         handle, self._handle = self._handle, None
         atexit.unregister(self._at_exit)
-        while self._calls:  # of other threads, which use what is about to be freed
+        while set(self._calls) - {threading.get_ident()}:  # they use what is about to be freed
             time.sleep(0.001)
         _abi.call(function, handle)
 
@@ -155,16 +157,23 @@ class Client:
         raise TypeError("a psd.Client cannot be copied or pickled: open one in each process")
 
     def _guarded(self, function: Any, *arguments: Any) -> Any:
-        self._calls.append(None)
+        thread = threading.get_ident()
+        self._calls.append(thread)
         try:
             if not self._handle:
                 raise InvalidError("the client is closed")
             return _abi.call(function, *arguments)
         finally:
-            self._calls.pop()
+            self._calls.remove(thread)
 
     def _call(self, function: Any, *arguments: Any) -> Any:
         return self._guarded(function, self._handle, *arguments)
+
+    def _note_change(self, table: str | None) -> None:
+        self._changes = self._changed_at[table] = self._changes + 1
+
+    def _last_change(self, table: str) -> int:
+        return max(self._changed_at.get(table, 0), self._changed_at.get(None, 0))
 
     def _list(self, function: Any, struct: Any, convert: Callable[[Any], T]) -> list[T]:
         items: list[T] = []
@@ -197,7 +206,8 @@ class Client:
     def _edit(self, function: Any, *names: str) -> None:
         if names[0] in self._tables:
             self._tables[names[0]]._detach()
-        self._changes += 1
+        for name in names:
+            self._note_change(name)
         self._call(function, *(text("the table's name", name) for name in names))
 
     def drop_table(self, name: str) -> None:
@@ -208,6 +218,7 @@ class Client:
 
     def clone_table(self, name: str, new_name: str, *, with_rows: bool = True) -> None:
         names = (text("the table's name", each) for each in (name, new_name))
+        self._note_change(new_name)
         self._call(lib.psd_table_clone, *names, with_rows)
 
     def step(self, step: int, state: bytes = b"") -> None:
@@ -264,7 +275,7 @@ class Client:
     def restore(self, checkpoint: str | None = None) -> None:
         """Takes the job back to a checkpoint, by name or id; by default the latest."""
         self._detach_tables()
-        self._changes += 1
+        self._note_change(None)
         self._call(lib.psd_checkpoint_restore, text("the checkpoint's name", checkpoint))
         self._step = None
 

@@ -50,6 +50,7 @@ class Table:
         self._handle: int | None = None
         self._tickets: set[int] = set()  # those that are open
         self._scans: set[int] = set()
+        self._limits = 0, 0
 
     def __repr__(self) -> str:
         return f"<psd.Table {self.name!r}>"
@@ -59,7 +60,9 @@ class Table:
         name = _abi.text("the table's name", self.name)
         c_spec = spec and ctypes.byref(spec._to_c())
         self.client._call(lib.psd_table_open, name, c_spec, ctypes.byref(handle))
-        self._handle = handle.value
+        is_new, self._handle = handle.value != self._handle, handle.value
+        if is_new and any(self._limits):
+            self.limit_cache(*self._limits)
         return self._handle
 
     def _detach(self) -> None:
@@ -108,7 +111,7 @@ class Table:
 
     @pushes.setter
     def pushes(self, pushes: int) -> None:
-        self.client._changes += 1
+        self.client._note_change(self.name)
         self._call(lib.psd_table_set_pushes, _abi.unsigned("pushes", pushes))
 
     def configure(self, settings: Mapping[str, float]) -> None:
@@ -119,8 +122,9 @@ class Table:
 
     def limit_cache(self, device_rows: int = 0, host_rows: int = 0) -> None:
         """Caps the rows that this table keeps in each cache; 0 is no cap."""
-        device_rows = _abi.unsigned("device_rows", device_rows)
-        self._call(lib.psd_table_limit_cache, device_rows, _abi.unsigned("host_rows", host_rows))
+        limits = _abi.unsigned("device_rows", device_rows), _abi.unsigned("host_rows", host_rows)
+        self._call(lib.psd_table_limit_cache, *limits)
+        self._limits = limits
 
     def _get(self, keys: ArrayLike, with_state: bool) -> tuple[Rows, NDArray[np.bool_]]:
         keys = _as_keys(keys)
@@ -149,7 +153,7 @@ class Table:
         if state is not None:
             state = _as_floats("the states", state, (*keys.shape, self.state_width))
             address = state.ctypes.data
-        self.client._changes += 1
+        self.client._note_change(self.name)
         self._call(lib.psd_set, keys.ctypes.data, keys.size, weights.ctypes.data, address)
 
     def scan(self) -> Iterator[Rows]:

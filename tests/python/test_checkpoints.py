@@ -3,6 +3,7 @@
 import io
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -126,6 +127,43 @@ def test_a_plain_state_dict_does_not_load_as_if_it_held_the_rows(connect, client
     for target in model, Model(device):
         with pytest.raises(RuntimeError, match="holds no rows"):
             target.load_state_dict(state, strict=False)
+
+
+def test_save_refuses_dense_state_of_another_moment(client, device, monkeypatch):
+    model, optimizer = start(device)
+    early = state_of(model, optimizer)
+    train(model, optimizer, [0])
+    with pytest.raises(psd.InvalidError, match="rows have changed since"):
+        psd.torch.save(early)
+
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(sys.modules[torch.optim.Adam.__module__], "adam", interrupt)
+        train(model, optimizer, [1])  # after the rows' update, and before the dense one
+    with pytest.raises(psd.InvalidError, match="half done"):
+        psd.torch.save(state_of(model, optimizer))
+    assert client.checkpoints() == []
+
+
+def test_pretrained_tables_survive_a_load_or_say_that_they_did_not(connect, device):
+    def pretrained(*names):
+        modules = {n: psd.torch.Embedding.from_pretrained(initial(), name=n) for n in names}
+        return torch.nn.ModuleDict(modules)
+
+    with connect():
+        psd.torch.save(pretrained("old").state_dict())
+    connect()
+    early, ids = pretrained("early")["early"], torch.arange(9)
+    state = psd.torch.load()
+    model = pretrained("old", "new")
+    assert model.load_state_dict(state, strict=False).missing_keys == ["new.rows"]
+    with pytest.raises(psd.InvalidError, match="lacks table"):
+        early(ids)
+    early.load_rows(initial())
+    for module in early, *model.values():
+        assert torch.equal(module(ids).cpu(), initial()[:9])
 
 
 def test_evaluating_leaves_the_source_alone(connect, client, device):

@@ -33,7 +33,7 @@ def client(address):
 def daemon(folder):
     program = Path(psd.__file__).parent / "bin" / "psd"
     socket = folder / "psd.sock"
-    command = [program, "--data-dir", folder / "data", "--socket", socket]
+    command = [program, "--data-dir", folder / "data", "--socket", socket, "--metrics", "off"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not socket.is_socket():
             time.sleep(0.01)
@@ -194,6 +194,20 @@ def test_ctrl_c_ends_a_wait_for_a_frozen_server(daemon, call):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     assert (result.stdout, result.stderr) == ("1\n", "")
+
+
+def test_a_signal_handler_may_close_the_client_during_a_call(daemon):
+    process, address = daemon
+    client = psd.Client(address, device="cpu")
+    table = client.table("t", 1)
+    process.send_signal(signal.SIGSTOP)
+    previous = signal.signal(signal.SIGUSR1, lambda *_: client.close())
+    threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+    threading.Timer(0.3, process.send_signal, [signal.SIGCONT]).start()
+    table.get([1])
+    signal.signal(signal.SIGUSR1, previous)
+    with pytest.raises(psd.InvalidError, match="closed"):
+        table.get([1])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

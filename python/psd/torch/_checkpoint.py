@@ -39,16 +39,17 @@ def save(
         raise InvalidError(f"keep is {keep}, and must be at least 1")
     if not isinstance(state, Mapping):
         raise TypeError(f"the state must be a dict, not {type(state).__name__}")
+    if session.mid_step:
+        raise InvalidError(
+            "an optimizer step is half done, so the rows and the dense state do not belong "
+            "together: on a signal, set a flag and save between steps"
+        )
     step = session.current_step()
     name = f"step-{step}" if name is None else name
-    shared = state if client.rank == 0 else None
-    content = io.BytesIO()
-    torch.save(
-        {"shared": shared, "own": dict(per_rank or {}), "versions": session.versions}, content
-    )
-    client.step(step, _HEADER.pack(_MAGIC, _FORMAT) + content.getbuffer())
 
-    def taken() -> str | None:
+    def prepare() -> str | None:
+        if session.stamps.any_outdated(state):
+            raise InvalidError("the rows have changed since this state_dict() was taken")
         names = {each.name for each in client.checkpoints()}
         return f"replacing-{uuid.uuid4().hex}" if name in names else None
 
@@ -59,9 +60,13 @@ def save(
         for old in spares + (numbered[:-keep] if keep else []):
             client.drop_checkpoint(old)
 
-    # The old holder of the name goes only once a spare has what is to replace it.
-    spare = session.on_first_rank(taken)
-    if spare:
+    spare = session.on_first_rank(prepare)
+    shared = state if client.rank == 0 else None
+    versions = session.stamps.versions()
+    content = io.BytesIO()
+    torch.save({"shared": shared, "own": dict(per_rank or {}), "versions": versions}, content)
+    client.step(step, _HEADER.pack(_MAGIC, _FORMAT) + content.getbuffer())
+    if spare:  # the old holder of the name goes only once its replacement is durable
         client.checkpoint(spare)
         session.on_first_rank(lambda: client.drop_checkpoint(name))
     client.checkpoint(name)
@@ -163,16 +168,18 @@ def load(
             or (session.exchange.gather(changed) if session.exchange else changed).any()
         ):
             session.alone(lambda only: only.restore(chosen.id), keep_changes=False)
-    client._changes += 1
-    client._step = None
+    client._note_change(None)
+    client._step, session.mid_step = None, False
+    tables = {table.name for table in client.tables()}
     for rows in session.rows.values():
         rows.clear()
+        rows.lost = rows.imported and rows.name not in tables
 
     options = {"map_location": map_location, "weights_only": weights_only}
     data = client.last_state
     first = _decode(session.on_first_rank(lambda: data), str(label), options)
     own = _decode(data, str(label), options) if client.rank else first
-    session.versions = first["versions"] + own["versions"]
+    session.stamps.adopt(first["versions"], own["versions"])
     client._step = client.last_step
     state: dict[str, Any] = first["shared"]
     state.update(own["own"])

@@ -61,9 +61,11 @@ class _OneTable(Module):
         self._parts["weight"] = rows, 0
         if _freeze:
             self.requires_grad_(False)
-        # Like any initial value, these give way to those of a job that has trained.
-        if _weight is not None and not self._session.client.read_only and not self.table.pushes:
-            self._load_parameter("weight", _weight)
+        if _weight is not None and not self._session.client.read_only:
+            # Like any initial value, these give way to rows that were trained or loaded.
+            stored = rows.stored()
+            if not stored or not (stored.pushes or self._session.stamps.holds_loaded(self.name)):
+                self._load_parameter("weight", _weight)
 
     @classmethod
     def from_pretrained(

@@ -41,6 +41,7 @@ def write_rows(
             f'of table "{rows.name}" has {table.state_width}: create the right optimizer first'
         )
 
+    rows.imported, rows.lost = True, False
     size = max(1, _CHUNK_BYTES // (4 * sum(widths) + 8))
     longest = int(exchange.gather(torch.tensor(count, device=device)).max()) if exchange else count
     for start in range(0, longest, size):

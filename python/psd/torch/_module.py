@@ -1,6 +1,5 @@
 """What psd's modules have in common: their tables, look-ahead and state dicts."""
 
-import hashlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -125,6 +124,11 @@ class Module(nn.Module):
         session = self._session
         for rows in self._rows.values():
             self._check_placement(rows.parameter.device, rows.parameter.dtype)
+            if rows.lost:
+                raise InvalidError(
+                    f'the checkpoint lacks table "{rows.name}", so loading it removed the rows '
+                    "that were written there before: write them after psd.torch.load"
+                )
         session.lookups += 1
         lookup = self._claim(inputs) if self._announced else None
         return (lookup or look_up(self._bags(*inputs), not self.training))()
@@ -148,16 +152,14 @@ class Module(nn.Module):
     def _load_parameter(self, part: str, weight: Any) -> None:
         write_parameter(*self._parts[part], weight)
 
-    def _stamp(self, rows: Rows, rows_version: str) -> list[int]:
-        parts = sorted(part for part, (owner, _) in self._parts.items() if owner is rows)
-        named = repr((rows_version, rows.name, parts)).encode()
-        return list(hashlib.blake2b(named, digest_size=16).digest())
+    def _parts_in(self, rows: Rows) -> list[str]:
+        return sorted(part for part, (owner, _) in self._parts.items() if owner is rows)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """Saves only a stamp, by which loading can tell whether it meets the same rows."""
         for parameter, rows in self._rows.items():
-            stamp = self._stamp(rows, self._session.versions[0])
-            destination[prefix + parameter] = torch.tensor(stamp, dtype=torch.uint8, device="cpu")
+            destination[prefix + parameter] = self._session.stamps.make(
+                rows.name, self._parts_in(rows)
+            )
 
     def _load_from_state_dict(
         self,
@@ -172,16 +174,15 @@ class Module(nn.Module):
         given = {k[len(prefix) :]: v for k, v in state_dict.items() if k.startswith(prefix)}
         unexpected_keys += [prefix + key for key in given.keys() - self._rows - self._parts.keys()]
         for parameter, rows in self._rows.items():
+            parts = self._parts_in(rows)
             if parameter in given:
-                stamps = [self._stamp(rows, each) for each in self._session.versions]
-                if given[parameter].tolist() not in stamps:
+                if not self._session.stamps.matches(given[parameter], rows.name, parts):
                     error_msgs.append(
                         f'"{prefix}{parameter}" was saved with other rows than table "{rows.name}" '
                         "has now. A state dict holds no rows: keep it with them by psd.torch.save "
                         "and psd.torch.load, or delete this key and load with strict=False"
                     )
                 continue
-            parts = [part for part, (owner, _) in self._parts.items() if owner is rows]
             if given.keys().isdisjoint(parts):
                 missing_keys.append(prefix + parameter)
                 continue

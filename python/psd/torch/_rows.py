@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from psd import Client, Init, InvalidError, NotFoundError, Table, TableSpec, _abi
+from psd import Client, Error, Init, InvalidError, NotFoundError, Table, TableSpec, _abi
 from psd._abi import lib
 from psd.torch._bags import Bags, Layout, Pooling, Slot
 from psd.torch._lookup import Ticket
@@ -64,6 +64,8 @@ class Rows:
         self._default = TableSpec(width, init=default_init, seed=hash_name(name))
         self.spec(None)._to_c()
         self._table: Table | None = None
+        self.imported = False  # an existing model's rows were written
+        self.lost = False  # and a load then took them away
         self._unpooled = [Layout(self, [Slot()])]
 
         with torch.inference_mode(False):
@@ -94,7 +96,7 @@ class Rows:
         fields = {"width": self.width, **self.given, **self.optimizer}
         return dataclasses.replace(stored or self._default, **fields)
 
-    def _stored(self) -> Table | None:
+    def stored(self) -> Table | None:
         try:
             return self.session.client.table(self.name)
         except NotFoundError:
@@ -105,7 +107,7 @@ class Rows:
     @property
     def table(self) -> Table:
         if self._table is None or self._table._handle is None:
-            stored = self._stored()
+            stored = self.stored()
             self._table = self.session.client.table(
                 self.name, self.spec(stored.spec if stored else None)
             )
@@ -227,11 +229,14 @@ class Rows:
             for ticket, g in self._gradients().items()
         ]
         client, stream = self.session.client, self.session.stream()
-        client._changes += 1
-        scale = self._scale / client.ranks
-        self.table._call(
-            lib.psd_python_push, c_optimizer, b"".join(parts), len(parts), scale, stream
-        )
+        arguments = c_optimizer, b"".join(parts), len(parts), self._scale / client.ranks, stream
+        client._note_change(self.name)
+        was_mid_step, self.session.mid_step = self.session.mid_step, True
+        try:
+            self.table._call(lib.psd_python_push, *arguments)
+        except Error:  # it has changed nothing
+            self.session.mid_step = was_mid_step
+            raise
         for ticket in self.held:
             ticket.pushed()
         self.clear()
@@ -243,7 +248,7 @@ def give_optimizer(tables: Iterable[Rows], kind: str, settings: Mapping[str, flo
     writable = [rows for rows in tables if not rows.session.client.read_only]
     optimizer = {"optimizer": kind, "settings": settings}
     for rows in writable:
-        stored = rows._stored()
+        stored = rows.stored()
         spec = dataclasses.replace(rows.spec(stored.spec if stored else None), **optimizer)  # type: ignore[arg-type]
         if stored and stored.spec.optimizer == "sgd" != kind and not stored.pushes:
             _ = rows.table  # any other difference is an error

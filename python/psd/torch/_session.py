@@ -1,7 +1,6 @@
 """What the modules, optimizers and checkpoints of one client share."""
 
 import os
-import uuid
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,6 +10,7 @@ import torch.distributed as dist
 
 from psd import Client, Error, InvalidError
 from psd.torch._exchange import STATS, Exchange
+from psd.torch._stamps import Stamps
 
 if TYPE_CHECKING:
     from psd.torch._rows import Rows
@@ -84,8 +84,8 @@ class Session:
         self.rows: dict[str, Rows] = {}
         self.unnamed = 0  # modules that were given no name
         self.lookups = 0
-        self._versions: list[str] = []
-        self._versions_at = -1
+        self.stamps = Stamps(client)
+        self.mid_step = False  # some of a step's updates may have been made, and not all
 
     def stream(self) -> int:
         # Triton's way to the current stream, which makes no Stream object.
@@ -97,17 +97,6 @@ class Session:
         other = cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
         cuda.current_stream(device).wait_stream(other)
         tensor.record_stream(cuda.current_stream(device))
-
-    @property
-    def versions(self) -> list[str]:
-        """Names for the rows as they are now. No later or other rows have the same."""
-        if self._versions_at != self.client._changes:
-            self.versions = [uuid.uuid4().hex]
-        return self._versions
-
-    @versions.setter
-    def versions(self, versions: list[str]) -> None:
-        self._versions, self._versions_at = versions, self.client._changes
 
     def current_step(self) -> int:
         """The job's last step, if the program's dense state can be taken to belong to it."""
@@ -125,13 +114,16 @@ class Session:
         return client._step
 
     def end_step(self) -> None:
+        step = self.current_step() + 1
         try:
-            self.client.step(self.current_step() + 1)
+            self.client.step(step)
         except Error as error:
             if error.code != "ENONFINITE":
                 raise
             # An exception would stop one rank alone, and the rows are unharmed.
             warnings.warn(str(error), RuntimeWarning, stacklevel=4)
+        finally:
+            self.mid_step &= self.client._step != step
 
     def on_first_rank(self, action: Callable[[], T]) -> T:
         return self.exchange.on_first_rank(action) if self.exchange else action()
