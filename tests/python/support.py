@@ -1,5 +1,6 @@
 """Models, data and references that several tests share."""
 
+import faulthandler
 import multiprocessing
 import subprocess
 import sys
@@ -137,6 +138,7 @@ def python(*arguments, program=sys.executable, check=True, **options):
 
 
 def _rank_main(function, rank, ranks, backend, rendezvous, arguments):
+    faulthandler.dump_traceback_later(20)  # shows where ranks wait for each other
     if backend:
         dist.init_process_group(backend, f"file://{rendezvous}", rank=rank, world_size=ranks)
     function(*arguments)
