@@ -33,7 +33,8 @@ static int check_slot(psd_backend *backend, const psd_batch *batch, size_t index
                         slot->count, slot->bag_size);
     if (PSD_MAX(PSD_MAX(slot->count, slot->key_stride), PSD_MAX(slot->bags, slot->bag_size)) >
         PSD_MAX_BATCH_KEYS)
-        return psd_fail(PSD_EINVAL, "slot %zu has a count, stride, `bags` or bag_size above %u",
+        return psd_fail(PSD_EINVAL,
+                        "slot %zu: its count of keys, key_stride, bags or bag_size is above %u",
                         index, PSD_MAX_BATCH_KEYS);
     if (slot->count)
         PSD_TRY(check_array(backend, index, "keys", slot->keys, batch->keys_32 ? 4 : 8));

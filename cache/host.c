@@ -5,7 +5,8 @@
 #include "cache/cpu/cpu.h"
 #include "cache/state.h"
 
-#define GRAIN 1024
+#define LEAST_GRAIN 96
+#define MOST_GRAIN 1024
 
 typedef struct job {
     psd_tier tier;
@@ -19,6 +20,14 @@ static job job_of(const psd_cache_table *table, const psd_shuttle *shuttle)
 {
     return (job){table->levels[PSD_HOST].tier, *shuttle, table->levels[PSD_DEVICE].tier.fade,
                  table->staged, NULL};
+}
+
+/* Even a small trip is worth sharing: each of its visits takes as long as a hand-over. */
+static void run(psd_cache_table *table, size_t count, psd_loop_body *body, job *j)
+{
+    size_t share = psd_div_up(count, psd_pool_threads(table->cache->pool));
+    psd_pool_run(table->cache->pool, count, PSD_MIN(PSD_MAX(share, LEAST_GRAIN), MOST_GRAIN), body,
+                 j);
 }
 
 /* The stamp also keeps an emptied place from being chosen while its row is being read. */
@@ -66,7 +75,7 @@ uint32_t psd_host_take(psd_cache_table *table, psd_shuttle *shuttle)
     uint32_t hits = 0;
     job j = job_of(table, shuttle);
     j.hits = &hits;
-    psd_pool_run(table->cache->pool, shuttle->device.count, GRAIN, take, &j);
+    run(table, shuttle->device.count, take, &j);
     return hits;
 }
 
@@ -74,7 +83,7 @@ static void note_changed(void *context, size_t begin, size_t end)
 {
     const job *j = context;
     const uint32_t *places = j->shuttle.host_places;
-    PSD_STAGGER(i, begin, end, __builtin_prefetch(psd_tier_flags(&j->tier, places[i])),
+    PSD_STAGGER(i, begin, end, psd_prefetch_line(psd_tier_flags(&j->tier, places[i])),
                 j->shuttle.found[i] = psd_tier_changed(&j->tier, places[i]))
 }
 
@@ -100,7 +109,7 @@ static int find_places(psd_cache_table *table, psd_shuttle *s, uint32_t count, u
     if (arriving)
         PSD_TRY(psd_await_swaps(table->cache));
     job j = job_of(table, s);
-    psd_pool_run(table->cache->pool, count, GRAIN, note_changed, &j);
+    run(table, count, note_changed, &j);
     for (uint32_t i = 0; i < count; i++) {
         s->written.keys[s->written.count] = psd_entry_key(s->host_evicted[i]);
         s->written.places[s->written.count] = s->host_places[i];
@@ -131,7 +140,7 @@ int psd_host_fetch(psd_cache_table *table, psd_shuttle *s)
 
     job j = job_of(table, s);
     if (evictions)
-        psd_pool_run(table->cache->pool, homeless, GRAIN, unlink_victims, &j);
+        run(table, homeless, unlink_victims, &j);
     level->rows -= evictions;
     table->stats.host_evictions += evictions;
     const uint32_t *next_place = s->host_places;
@@ -187,5 +196,5 @@ static void put(void *context, size_t begin, size_t end)
 void psd_host_put(psd_cache_table *table, const psd_shuttle *shuttle)
 {
     job j = job_of(table, shuttle);
-    psd_pool_run(table->cache->pool, shuttle->device.count, GRAIN, put, &j);
+    run(table, shuttle->device.count, put, &j);
 }

@@ -12,6 +12,9 @@
 #define HOST_SAMPLE 8
 #define LEAST_SAMPLE 4096
 
+/* An index without buckets is never read, but its searches still form addresses. */
+static const psd_bucket no_buckets[1];
+
 static size_t lay_out(psd_tier *tier, uint8_t *memory, size_t capacity)
 {
     psd_carver carver = {.align = sizeof(psd_bucket)};
@@ -22,6 +25,8 @@ static size_t lay_out(psd_tier *tier, uint8_t *memory, size_t capacity)
     tier->rows = psd_carve(&carver, capacity, tier->stride);
     PSD_CARVE(&carver, tier->entries, capacity);
     PSD_CARVE(&carver, tier->index.buckets, tier->index.bucket_count);
+    if (!capacity)
+        tier->index.buckets = (psd_bucket *)no_buckets;
     return carver.bytes;
 }
 
@@ -49,10 +54,13 @@ void psd_level_init(psd_level *level, psd_cache_table *table, int which)
         .table = table,
         .which = which,
         .tier = {.layout = layout, .stride = psd_tier_stride(layout)},
-        .region = {owner, pinned ? cache->backend : NULL, cache->pool,
-                   PSD_MIN(cache->budgets[which].limit, owner->total_bytes)},
+        .region = {.owner = owner,
+                   .pinner = pinned ? cache->backend : NULL,
+                   .pool = cache->pool,
+                   .most_bytes = PSD_MIN(cache->budgets[which].limit, owner->total_bytes)},
         .most_rows = PSD_TIER_MAX_ROWS - 1,
     };
+    lay_out(&level->tier, NULL, 0);
 }
 
 /* For the phases queued on its index stream. */

@@ -189,7 +189,7 @@ PSD_INLINE uint32_t psd_plan_elect(const psd_plan *plan, const psd_plan_head *he
     if (psd_plan_is_padding(head, key))
         return plan->shape.keys;
     for (uint32_t cell = psd_plan_home(plan, key);;) {
-        uint32_t held = psd_atomic_load(cells + cell);
+        uint32_t held = psd_atomic_peek(cells + cell);
         if (!held)
             held = psd_atomic_cas(cells + cell, 0, use + 1);
         if (!held)
@@ -214,12 +214,12 @@ PSD_INLINE uint32_t psd_plan_source_at(const psd_plan *plan, uint32_t position, 
 
 PSD_INLINE uint32_t psd_least_piece_bits(uint32_t width)
 {
-    return psd_bit_width(PSD_MAX(width, 128U) - 1) - 2;
+    return psd_bit_width(PSD_MAX(width, 64U) - 1) - 2;
 }
 
 PSD_INLINE uint32_t psd_piece_bits(uint32_t width, uint32_t uses)
 {
-    return PSD_MAX(psd_least_piece_bits(width), psd_bit_width(uses) / 2);
+    return PSD_MAX(psd_least_piece_bits(width), psd_bit_width(uses / 2) / 2);
 }
 
 PSD_INLINE psd_run psd_piece_at(psd_run run, uint32_t bits, uint32_t begin)

@@ -239,6 +239,9 @@ void psd_shuttles_account(psd_cache *cache);
 /* swap.c */
 int psd_swap_in(psd_cache_ticket *ticket, psd_effort effort);
 
+/* order.c */
+uint32_t psd_moves_sort(psd_pool *pool, psd_shuttle *shuttle, uint32_t host_places);
+
 /* host.c */
 uint32_t psd_host_take(psd_cache_table *table, psd_shuttle *shuttle);
 int psd_host_fetch(psd_cache_table *table, psd_shuttle *shuttle);

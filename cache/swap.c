@@ -6,8 +6,6 @@
 #include "cache/state.h"
 #include "core/system.h"
 
-#define SORT_BITS 14
-
 typedef struct trip {
     psd_cache_ticket *ticket;
     psd_shuttle *shuttle;
@@ -15,30 +13,6 @@ typedef struct trip {
     uint32_t evictions, host_hits;
     uint32_t admitted;
 } trip;
-
-static uint32_t sort_bin(psd_move move, uint32_t shift, uint32_t last)
-{
-    return PSD_MIN(PSD_MIN(move.in, move.out) >> shift, last);
-}
-
-/* Roughly, by host place. Returns how many of the moves have anything to do. */
-static uint32_t sort_moves(psd_shuttle *s, uint32_t host_places)
-{
-    const uint32_t count = s->device.count;
-    const uint32_t bits = PSD_MIN(psd_bit_width(count / 2), SORT_BITS);
-    const uint32_t shift = psd_bit_width(host_places >> bits);
-    const uint32_t last = 1U << bits; /* for those that visit no host place */
-    uint32_t starts[(1 << SORT_BITS) + 2];
-    memset(starts, 0, (last + 2) * sizeof *starts);
-    for (const psd_move *move = s->moves; move < s->moves + count; move++)
-        starts[sort_bin(*move, shift, last) + 1] += (move->in & move->out) != PSD_NO_PLACE;
-    for (uint32_t bin = 0; bin <= last; bin++)
-        starts[bin + 1] += starts[bin];
-    for (const psd_move *move = s->moves; move < s->moves + count; move++)
-        if ((move->in & move->out) != PSD_NO_PLACE)
-            s->sorted_moves[starts[sort_bin(*move, shift, last)]++] = *move;
-    return starts[last + 1];
-}
 
 /* The misses that the store failed keep their victims where they are. */
 static void leave_out_absent(trip *t)
@@ -81,8 +55,8 @@ static int queue_rows(const trip *t)
     if (table->staged && s->took_in)
         PSD_TRY(PSD_CALL(backend, ferry, device, &s->device, s->incoming, true));
     if (!table->staged) {
-        psd_exchange exchange = {s->sorted_moves, sort_moves(s, host->used), host->rows,
-                                 s->incoming};
+        psd_exchange exchange = {s->sorted_moves, psd_moves_sort(table->cache->pool, s, host->used),
+                                 host->rows, s->incoming};
         PSD_TRY(PSD_CALL(backend, record, s->started, backend->swap_stream));
         if (exchange.count)
             PSD_TRY(PSD_CALL(backend, exchange, device, &exchange));

@@ -1,11 +1,8 @@
 /* turns.c: taking turns, and waiting for the device. state.h says what guards what. */
-#include <time.h>
-
 #include "cache/state.h"
 #include "core/system.h"
 
 #define SPIN_NS (4 * PSD_NS_PER_MS)
-#define NAP_NS 100000
 
 void psd_lock(psd_cache *cache)
 {
@@ -114,7 +111,7 @@ int psd_await(psd_cache *cache, psd_event *event, void (*meanwhile)(psd_cache *)
         if (meanwhile)
             meanwhile(cache);
         if (waited > SPIN_NS)
-            nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
+            psd_nap();
         else
             psd_relax(turn);
     }

@@ -41,6 +41,15 @@ PSD_INLINE uint32_t psd_bit_width(uint32_t value)
 #endif
 }
 
+#ifndef __CUDACC__
+/* gcc drops a call to a function that only prefetches, unless something in it is volatile. */
+PSD_INLINE void psd_prefetch_line(const void *memory)
+{
+    __builtin_prefetch(memory);
+    __asm__ volatile("");
+}
+#endif
+
 /* Atomics without ordering: the end of a kernel or of a parallel loop publishes their effects.
  * The two that write return the old value. */
 
@@ -50,6 +59,16 @@ PSD_INLINE uint32_t psd_atomic_load(const uint32_t *word)
     return __ldcg(word);
 #else
     return __atomic_load_n(word, __ATOMIC_RELAXED);
+#endif
+}
+
+/* May be out of date, but keeps the many readers of one word out of each other's way. */
+PSD_INLINE uint32_t psd_atomic_peek(const uint32_t *word)
+{
+#ifdef __CUDA_ARCH__
+    return __ldca(word);
+#else
+    return psd_atomic_load(word);
 #endif
 }
 

@@ -2,7 +2,7 @@
 
 #include "core/system.h"
 
-#define SPIN_NS 300000
+#define SPIN_NS 500000
 #define LOCK_TRIES 16
 
 void psd_signal_init(psd_signal *signal)

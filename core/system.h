@@ -23,6 +23,9 @@ uint32_t psd_core_count(void);
 /* Starts a thread with every signal blocked. The name has at most 15 bytes. */
 int psd_thread_start(const char *name, void *(*run)(void *), void *context, pthread_t *thread);
 
+/* Sleeps for a tenth of a millisecond. */
+void psd_nap(void);
+
 /* One turn of a busy wait; they count from 0. */
 void psd_relax(unsigned turn);
 

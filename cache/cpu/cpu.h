@@ -33,16 +33,16 @@ PSD_INLINE void psd_prefetch_bytes(const void *memory, size_t bytes)
     const char *start = memory;
     bytes = PSD_MIN(bytes, most);
     for (size_t at = 0; at < bytes; at += PSD_CACHE_LINE)
-        __builtin_prefetch(start + at);
-    __builtin_prefetch(start + bytes - 1);
+        psd_prefetch_line(start + at);
+    psd_prefetch_line(start + bytes - 1);
 }
 
 /* A fifth of the searches go on into the next bucket. */
 PSD_INLINE void psd_prefetch_key(const psd_tier *tier, uint64_t key)
 {
     const psd_bucket *home = psd_index_home(tier->index, psd_key_hash(key));
-    __builtin_prefetch(home);
-    __builtin_prefetch(home + 1);
+    psd_prefetch_line(home);
+    psd_prefetch_line(home + 1);
 }
 
 /* Runs `early` for each i in [begin, end), and `late` for it PSD_CPU_AHEAD turns afterwards. */

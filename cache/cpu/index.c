@@ -30,7 +30,7 @@ static void probe(void *context, size_t begin, size_t end)
     uint32_t misses = 0;
     for (uint32_t i = 0; i < count; i++) {
         if (i + PSD_CPU_AHEAD < count && places[i + PSD_CPU_AHEAD] != PSD_NO_PLACE)
-            __builtin_prefetch(&tier.entries[places[i + PSD_CPU_AHEAD]].mark);
+            psd_prefetch_line(&tier.entries[places[i + PSD_CPU_AHEAD]].mark);
         plan.places[leaders[i]] = places[i];
         if (places[i] == PSD_NO_PLACE)
             leaders[misses++] = leaders[i];
@@ -153,7 +153,7 @@ static void list_changed(void *context, size_t begin, size_t end)
     uint32_t count = 0;
     PSD_STAGGER(
         place, j->first + begin, j->first + end,
-        __builtin_prefetch(psd_tier_flags(j->tier, (uint32_t)place)),
+        psd_prefetch_line(psd_tier_flags(j->tier, (uint32_t)place)),
         (places[count] = (uint32_t)place, count += psd_tier_changed(j->tier, (uint32_t)place)))
     uint32_t at = psd_atomic_add(&j->count, count);
     for (uint32_t i = 0; i < count; i++) {

@@ -71,7 +71,7 @@ static void elect(void *context, size_t begin, size_t end)
     const psd_plan plan = *(const psd_plan *)context;
     const psd_plan_head head = *plan.head;
     const uint32_t *cells = plan.temporary;
-    PSD_STAGGER(use, begin, end, __builtin_prefetch(cells + psd_plan_home(&plan, plan.keys[use])),
+    PSD_STAGGER(use, begin, end, psd_prefetch_line(cells + psd_plan_home(&plan, plan.keys[use])),
                 plan.leaders[use] = psd_plan_elect(&plan, &head, (uint32_t)use))
 }
 
@@ -120,6 +120,7 @@ int psd_cpu_plan(psd_backend *backend, psd_planner *planner, const psd_plan *pla
     psd_pool *pool = psd_cpu_pool(backend);
     void *context = (void *)plan;
     memcpy(plan->head, head, psd_plan_head_bytes(head->slot_count));
+    plan->head->report = (psd_plan_report){0};
     measure(plan);
     if (plan->head->report.fault || !check_bags(plan)) {
         plan->head->report.uses = 0;

@@ -1,0 +1,170 @@
+/* move.cu: the phases that move, create and mark whole rows.
+ *
+ * Rows cross the link by a kernel that reads and writes pinned host memory. A few thousand threads
+ * fill the link; more would only slow the trainer's kernels. */
+#include "cuda/device.cuh"
+
+#define EXCHANGE_BLOCKS 48
+#define FERRY_BLOCKS 48
+#define UNITS_PER_ROUND 1000 /* of a block; short rounds keep all blocks near one host address */
+#define ROWS_PER_BLOCK 64    /* that it creates */
+#define UNITS_PER_LINE 8     /* of 16 bytes, in the 128 that cross the link together */
+#define IN_FLIGHT 2
+
+/* A device row, and where it comes from and goes. Any may be NULL. */
+struct route {
+    uint4 *row, *out;
+    const uint4 *in;
+};
+
+struct exchange_routes {
+    psd_exchange exchange;
+
+    __device__ route operator()(const psd_tier &tier, uint32_t i) const
+    {
+        const psd_move move = exchange.moves[i];
+        route r = {(uint4 *)psd_tier_row(&tier, move.place), NULL, NULL};
+        if (move.out != PSD_NO_PLACE)
+            r.out = (uint4 *)(exchange.host_rows + (size_t)move.out * tier.stride);
+        if (move.in < PSD_STAGED)
+            r.in = (uint4 *)(exchange.host_rows + (size_t)move.in * tier.stride);
+        else if (move.in != PSD_NO_PLACE)
+            r.in = (uint4 *)(exchange.stage + (size_t)(move.in - PSD_STAGED) * tier.stride);
+        return r;
+    }
+};
+
+struct ferry_routes {
+    const uint32_t *places;
+    uint8_t *stage;
+    bool inward;
+
+    __device__ route operator()(const psd_tier &tier, uint32_t i) const
+    {
+        const uint32_t place = places[i];
+        uint4 *staged = (uint4 *)(stage + (size_t)i * tier.stride);
+        if (place == PSD_NO_PLACE)
+            return {};
+        return {(uint4 *)psd_tier_row(&tier, place), inward ? NULL : staged,
+                inward ? staged : NULL};
+    }
+};
+
+/* Threads take 16-byte units, `span` to a row. With a span above the row's units, they line up
+ * with the host's cache lines, so that each line is one request. */
+template <class Routes>
+static __global__ void carry(psd_tier tier, Routes routes_of, uint32_t count, uint32_t span,
+                             uint32_t rows_per_round)
+{
+    __shared__ route routes[PSD_BLOCK];
+    const uint32_t units = tier.stride / sizeof(uint4);
+    for (uint32_t first = blockIdx.x * rows_per_round; first < count;
+         first += gridDim.x * rows_per_round) {
+        const uint32_t rows = PSD_MIN(count - first, rows_per_round);
+        __syncthreads();
+        if (threadIdx.x < rows)
+            routes[threadIdx.x] = routes_of(tier, first + threadIdx.x);
+        __syncthreads();
+        for (uint32_t next = threadIdx.x; next < rows * span; next += IN_FLIGHT * PSD_BLOCK) {
+            uint4 coming[IN_FLIGHT];
+            uint4 going[IN_FLIGHT];
+            route r[IN_FLIGHT];
+            uint32_t unit[IN_FLIGHT];
+#pragma unroll
+            for (uint32_t i = 0; i < IN_FLIGHT; i++) {
+                uint32_t at = next + i * PSD_BLOCK;
+                r[i] = at < rows * span ? routes[at / span] : route{};
+                unit[i] = at % span;
+                if (span > units)
+                    unit[i] -=
+                        (uintptr_t)(r[i].out ? r[i].out : r[i].in) / sizeof(uint4) % UNITS_PER_LINE;
+                if (unit[i] >= units)
+                    r[i] = {};
+                if (r[i].in)
+                    coming[i] = r[i].in[unit[i]];
+                if (r[i].out)
+                    going[i] = r[i].row[unit[i]];
+            }
+#pragma unroll
+            for (uint32_t i = 0; i < IN_FLIGHT; i++) {
+                if (r[i].in)
+                    r[i].row[unit[i]] = coming[i];
+                if (r[i].out)
+                    r[i].out[unit[i]] = going[i];
+            }
+        }
+    }
+}
+
+template <class Routes>
+static int queue_carry(psd_backend *backend, const psd_tier *tier, Routes routes, uint32_t count,
+                       uint32_t span, uint32_t blocks)
+{
+    uint32_t rows =
+        PSD_MIN(psd_div_up(count, blocks), PSD_MIN(psd_div_up(UNITS_PER_ROUND, span), PSD_BLOCK));
+    return psd_launch_grid(backend, backend->swap_stream, PSD_MIN(blocks, count), PSD_BLOCK,
+                           carry<Routes>, *tier, routes, count, span, rows);
+}
+
+static int exchange_rows(psd_backend *backend, const psd_tier *tier, const psd_exchange *exchange)
+{
+    uint32_t units = tier->stride / sizeof(uint4);
+    uint32_t span = psd_round_up(units + UNITS_PER_LINE - 1, UNITS_PER_LINE);
+    return queue_carry(backend, tier, exchange_routes{*exchange}, exchange->count, span,
+                       EXCHANGE_BLOCKS);
+}
+
+static int ferry(psd_backend *backend, const psd_tier *tier, const psd_roster *roster,
+                 uint8_t *stage, bool inward)
+{
+    return queue_carry(backend, tier, ferry_routes{roster->places, stage, inward}, roster->count,
+                       tier->stride / sizeof(uint4), FERRY_BLOCKS);
+}
+
+static __global__ void create_rows(psd_tier tier, psd_roster roster, psd_origin origin)
+{
+    __shared__ uint64_t sequences[ROWS_PER_BLOCK];
+    __shared__ float *rows[ROWS_PER_BLOCK];
+    const uint32_t first = blockIdx.x * ROWS_PER_BLOCK;
+    const uint32_t count = PSD_MIN(roster.count - first, ROWS_PER_BLOCK);
+    if (threadIdx.x < count) {
+        sequences[threadIdx.x] = psd_row_sequence(origin.seed, roster.keys[first + threadIdx.x]);
+        rows[threadIdx.x] = (float *)psd_tier_row(&tier, roster.places[first + threadIdx.x]);
+    }
+    __syncthreads();
+    const uint32_t words = tier.stride / sizeof(float);
+    for (uint32_t at = threadIdx.x; at < count * words; at += PSD_BLOCK) {
+        uint32_t column = at % words;
+        rows[at / words][column] = column < psd_row_floats(tier.layout)
+                                       ? psd_initial_value(&origin, sequences[at / words], column)
+                                       : 0;
+    }
+}
+
+static int create(psd_backend *backend, const psd_tier *tier, const psd_roster *roster,
+                  const psd_origin *origin)
+{
+    return psd_launch_grid(backend, backend->swap_stream, psd_div_up(roster->count, ROWS_PER_BLOCK),
+                           PSD_BLOCK, create_rows, *tier, *roster, *origin);
+}
+
+static __global__ void clear_dirty(psd_tier tier, psd_roster roster)
+{
+    size_t i = psd_thread_index();
+    if (i < roster.count)
+        *psd_tier_flags(&tier, roster.places[i]) &= ~PSD_ROW_DIRTY;
+}
+
+static int mark_clean(psd_backend *backend, const psd_tier *tier, const psd_roster *roster)
+{
+    return psd_launch_for(backend, backend->swap_stream, roster->count, clear_dirty, *tier,
+                          *roster);
+}
+
+void psd_cuda_move_ops(psd_backend_ops *ops)
+{
+    ops->exchange = exchange_rows;
+    ops->ferry = ferry;
+    ops->create = create;
+    ops->mark_clean = mark_clean;
+}
