@@ -50,20 +50,35 @@ def _is_number(cell: str) -> bool:
     return cell.replace(".", "", 1).isdigit()
 
 
+def _whole(cell: str) -> int:
+    if not float(cell).is_integer():
+        raise ValueError(f"{cell!r} is not a whole number")
+    return int(float(cell))
+
+
+def _check_header(place: str, cells: list[str]) -> None:
+    names = [cell.upper() for cell in cells if cell]
+    usual = [*(f"I{number}" for number in range(1, 1 + COUNTS)), *FEATURES]
+    if len(names) > COUNTS and (len(names) != CELLS or ("C1" in names and names[1:] != usual)):
+        raise ValueError(f"{place}: the columns must be a label, I1 to I13 and C1 to C26")
+
+
 def _records(path: Path) -> Iterator[tuple[str, list[str]]]:
     """Each sample's place and cells, without any title, header, empty rows or id column."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
         head = list(itertools.islice(file, 1000))
         separator = max("\t,;|", key="".join(head).count)
-        widths = (len(cells) for cells in csv.reader(head, delimiter=separator))
-        first = int(max(widths, default=0) > CELLS)
+        rows = csv.reader(head, delimiter=separator)
+        first = int(any("".join(cells[CELLS:]).strip() for cells in rows))
         reader = csv.reader(itertools.chain(head, file), delimiter=separator)
         started = False
         for record in reader:
             cells = [cell.strip() for cell in record[first:]]
             started = started or any(map(_is_number, cells))
-            if started and any(cells):
+            if not started:
+                _check_header(f"{path}:{reader.line_num}", cells)
+            elif any(cells):
                 yield f"{path}:{reader.line_num}", cells
         if not started:
             raise ValueError(f"{path} has no samples")
@@ -75,12 +90,12 @@ def _parse(records: Sequence[tuple[str, list[str]]], total: int) -> Batch:
     lengths: list[list[int]] = [[] for _ in FEATURES]
     for place, cells in records:
         try:
-            if any(cells[CELLS:]) or cells[0] not in ("0", "1", "0.0", "1.0"):
+            if any(cells[CELLS:]) or not cells[0] or _whole(cells[0]) not in (0, 1):
                 raise ValueError(f"expected a 0 or 1, {COUNTS} counts and 26 hex strings")
             cells = cells + [""] * (CELLS - len(cells))
             labels.append(float(cells[0]))
             for cell in cells[1 : 1 + COUNTS]:
-                counts.append(math.log1p(max(int(float(cell or 0)), 0)))
+                counts.append(math.log1p(max(_whole(cell or "0"), 0)))
             for feature, cell in enumerate(cells[1 + COUNTS : CELLS]):
                 lengths[feature].append(1 if cell else 0)
                 if cell:

@@ -4,6 +4,7 @@ Run it again with the same --servers to resume. For several GPUs, start it with 
 """
 
 import argparse
+import csv
 import itertools
 import os
 import sys
@@ -129,7 +130,7 @@ def main() -> None:
     try:
         with psd.torch.connect(args.servers, job=args.job) as client:
             train(args, client)
-    except (psd.Error, ValueError, OSError, EOFError) as error:
+    except (psd.Error, ValueError, OSError, EOFError, csv.Error) as error:
         sys.exit(f"{parser.prog}: {error}")
     if dist.is_initialized():
         dist.destroy_process_group()
