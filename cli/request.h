@@ -13,7 +13,7 @@
       "else " PSD_DEFAULT_SERVERS)                                                                 \
     X(JOB, "job", 'j', "NAME", "The job; by default the one named \"default\"")                    \
     X(KEY_FILE, "key-file", 'k', "FILE", "The key for TLS on TCP. Default: $PSD_KEY_FILE")         \
-    X(TIMEOUT, "timeout", 0, "TIME", "The deadline of each wait. Default: 60s")                    \
+    X(TIMEOUT, "timeout", 0, "TIME", "The deadline of each wait. Default: 60s, and for top 2s")    \
     X(JSON, "json", 0, NULL, "Print JSON")                                                         \
     X(YES, "yes", 'y', NULL, "Do not ask before destroying anything")                              \
     X(HELP, "help", 'h', NULL, "Describe psctl, or a command")                                     \

@@ -7,6 +7,7 @@
 #include "cli/report.h"
 #include "core/system.h"
 
+#define TOP_TIMEOUT_MS 2000
 #define SERVER_COLUMNS                                                                             \
     "address state version shard uptime_s rows memory_bytes max_memory_bytes connections"
 #define JOB_COLUMNS "name step tables checkpoints checkpoint_step checkpoint_time writers readers"
@@ -169,8 +170,12 @@ static int show_update(const request *r, const json_t *servers, const json_t *be
     return 0;
 }
 
-int run_top(const request *r)
+int run_top(const request *asked)
 {
+    request impatient = *asked; /* so that one frozen server does not freeze the display */
+    const request *r = &impatient;
+    if (!impatient.options.timeout_ms)
+        impatient.options.timeout_ms = TOP_TIMEOUT_MS;
     uint64_t interval_ms = 1000;
     uint64_t count = UINT64_MAX;
     PSD_TRY(option_quantity(r, OPT_INTERVAL, PSD_UNIT_MS, 10, INT32_MAX, &interval_ms));

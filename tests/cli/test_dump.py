@@ -89,6 +89,13 @@ def test_golden_files_load_and_are_written_again(ctl, folder, name):
         assert sorted((folder / name).open()) == sorted((GOLDEN / name).open())
 
 
+def test_keys_that_are_not_yet_admitted_stay_out(ctl, train, folder):
+    ctl("create", "t", "-w1", "--admit-after=2")
+    train(ctl)("table t", "push 1 2", "push 2 3").close()
+    ctl("dump", "t", "-o", folder / "t.safetensors")
+    assert list(load_file(folder / "t.safetensors")["keys"]) == [2]
+
+
 def test_paddle_days_convert_to_steps(ctl):
     rows = ["1 3 0 1 2 1 0.5 1", "2 3 4 1 2 1 0.5 1"]
     paddle = ("--format=paddle", "--steps-per-day=100")

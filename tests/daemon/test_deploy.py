@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from programs import BUILD, PSCTL, ROOT, need, run
+from programs import BUILD, PSCTL, ROOT, Ctl, need, run
 
 TRAINER = Path(__file__).with_name("trainer.c")
 UNITS = ROOT / "deploy/systemd"
@@ -37,8 +37,7 @@ def test_a_program_builds_with_cmake(prefix, folder, ctl):
     check_it_trains(folder / "build/outside", ctl)
 
 
-@pytest.mark.parametrize("static", [False, True])
-def test_a_program_builds_with_pkg_config(prefix, folder, ctl, static):
+def check_pkg_config(prefix, folder, ctl, static):
     search = next(prefix.glob("**/psd.pc")).parent
     query = ["pkg-config", "--cflags", "--libs", "psd"] + ["--static"] * static
     flags = shlex.split(run(*query, env={"PKG_CONFIG_PATH": str(search)}))
@@ -47,6 +46,10 @@ def test_a_program_builds_with_pkg_config(prefix, folder, ctl, static):
     run("cc", *strict, shutil.copy(TRAINER, folder), "-o", folder / "outside", *flags)
     env = {} if static else {"LD_LIBRARY_PATH": str(search.parent)}
     check_it_trains(folder / "outside", ctl, env=env)
+
+
+def test_a_program_links_the_static_library(prefix, folder, ctl):
+    check_pkg_config(prefix, folder, ctl, static=True)
 
 
 def test_the_library_has_a_soname_and_only_the_public_symbols(prefix):
@@ -105,3 +108,4 @@ def test_the_packages(folder, start):
     config = folder / "root/etc/psd/psd.conf"
     daemon = start("--config", config, program=folder / "root/usr/bin/psd")
     assert " up " in run(folder / "root/usr/bin/psctl", "-s", daemon.address, "status")
+    check_pkg_config(folder / "root/usr", folder, Ctl(daemon), static=False)
