@@ -111,6 +111,8 @@ static void announce(const service *s)
     const char *between = s->http ? " metrics " : "";
     log_line(PSD_LOG_INFO, "psd %s serves %s on %s%s%s", psd_version(), s->config.data_dir, address,
              s->http ? ", with metrics on " : "", http_address(s->http));
+    if (s->config.insecure)
+        log_line(PSD_LOG_WARNING, "insecure is set: whoever reaches a TCP port has every right");
     printf("ready %s%s%s\n", address, between, http_address(s->http));
     (void)fflush(stdout);
     notify_ready(s);

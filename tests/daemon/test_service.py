@@ -22,6 +22,7 @@ def test_daemons_with_default_settings_run_side_by_side(start, folder):
 def test_it_listens_on_a_socket_and_a_free_port(start, folder):
     daemon = start("--socket", folder / "s", "--listen=127.0.0.1:0", "--insecure")
     assert re.fullmatch(rf"unix:{folder}/s,127\.0\.0\.1:[1-9]\d*", daemon.address)
+    assert "warning: insecure is set" in daemon.log.read_text()
     for address in daemon.address.split(","):
         assert " up " in run(PSCTL, "-s", address, "status")
 
