@@ -44,8 +44,8 @@ PSD_INLINE void psd_prefetch_record(const uint8_t *record, size_t row_bytes)
     const size_t line = 64;
     size_t bytes = PSD_MIN(row_bytes, 16 * line);
     for (size_t at = 0; at < bytes; at += line)
-        __builtin_prefetch(record + at);
-    __builtin_prefetch(record + bytes - 1);
+        psd_prefetch_line(record + at);
+    psd_prefetch_line(record + bytes - 1);
 }
 
 #endif

@@ -326,8 +326,8 @@ static inline uint32_t look_ahead(psd_rowset *set, const stripe *s, const probe 
     const shard *h = turn < count ? shard_of(set, probes[turn].hash) : NULL;
     if (h && h->index.buckets) {
         const psd_bucket *home = psd_index_home(h->index, salted(set, probes[turn].hash));
-        __builtin_prefetch(home);
-        __builtin_prefetch(home + 1);
+        psd_prefetch_line(home);
+        psd_prefetch_line(home + 1);
     }
     if (turn - AHEAD >= count)
         return PSD_NO_PLACE;

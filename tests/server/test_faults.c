@@ -100,9 +100,10 @@ static void fail_each(rig *r, fault_kind kind, bool lasting, aftermath after, un
     /* With no memory, a server can only hang up, and a client only wait. */
     n->options.handshake_ms = lasting && kind == FAULT_MEMORY ? 100 : 20000;
     unsigned failures = 0;
-    bool fired = true;
+    unsigned spurious = 0; /* runs that ended before their fault, as the short deadline may cause */
+    bool more = true;
     unsigned nth = 1;
-    for (; fired; nth += stride) {
+    for (; more; nth += stride) {
         psd_client *client = NULL;
         uint64_t durable = BASE_STEPS;
         copy_folder(base, n->data);
@@ -115,7 +116,7 @@ static void fail_each(rig *r, fault_kind kind, bool lasting, aftermath after, un
         if (n->server)
             psd_server_stop(n->server);
         n->server = NULL;
-        fired = fault_disarm();
+        more = fault_disarm() || (rc < 0 && ++spurious < 100);
         failures += rc < 0;
         if (after != RESTART) {
             power_cut(n->data, after == CUT_CONTENTS);
