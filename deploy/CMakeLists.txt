@@ -50,7 +50,7 @@ install(FILES cmake/psdConfig.cmake ${CMAKE_CURRENT_BINARY_DIR}/psdConfigVersion
 set(pc_to_prefix ${CMAKE_INSTALL_PREFIX})
 cmake_path(RELATIVE_PATH pc_to_prefix BASE_DIRECTORY ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig)
 if(PSD_CUDA)
-  set(pc_cuda "-L${CUDAToolkit_LIBRARY_DIR} -lcudart_static -ldl -lrt ")
+  set(pc_cuda "-L${CUDAToolkit_LIBRARY_DIR} -lcudart_static -lstdc++ -ldl -lrt ")
 endif()
 configure_file(cmake/psd.pc.in psd.pc @ONLY)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/psd.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
