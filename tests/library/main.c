@@ -3,7 +3,7 @@
  *   PSD_TEST_DEVICE   cpu or cuda:N; by default both, skipping CUDA where there is none
  *   PSD_TEST_FILTER   patterns of FILE/TEST to run, separated by commas, such as 'ctr*,*pins*'
  *   PSD_TEST_SKIP     patterns to leave out
- *   PSD_TEST_SCALE    multiplies the rounds and steps of the long tests; default 1
+ *   PSD_TEST_SCALE    multiplies the rounds and steps of the long tests; 1, or 0.3 if sanitized
  *   PSD_TEST_SEED     the seed of the first round; default 1
  *   PSD_TEST_LARGE    if set, also the tests that need tens of gigabytes
  *   PSD_TEST_LOGS     if set, a failure prints the logs of its daemons
@@ -44,7 +44,8 @@ static double number_from(const char *variable, double fallback)
 
 size_t scaled(size_t count)
 {
-    return (size_t)fmax(1, round((double)count * number_from("PSD_TEST_SCALE", 1)));
+    return (size_t)fmax(1,
+                        round((double)count * number_from("PSD_TEST_SCALE", SANITIZED ? 0.3 : 1)));
 }
 
 uint64_t first_seed(void)

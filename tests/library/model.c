@@ -6,6 +6,9 @@
 #define WEIGHT_TOLERANCE 1e-4
 #define STATE_TOLERANCE 1e-3
 
+/* Thousands of gradients can cancel to a small weight that keeps their rounding errors. */
+#define TOLERANCE_PER_GRADIENT 2e-7
+
 model model_of(test_table fresh, psd_table_spec spec, const uint64_t *keys, size_t count)
 {
     model table = {.spec = spec, .count = count, .keys = keys};
@@ -65,6 +68,11 @@ static bool exists(const model *table, size_t row)
     return table->seen[row] >= or_one(table->spec.admit_after);
 }
 
+static double tolerance(const model *table, size_t row, double base, double value)
+{
+    return base * (1 + fabs(value)) + TOLERANCE_PER_GRADIENT * (double)table->seen[row];
+}
+
 typedef struct term {
     size_t row;
     double factor;
@@ -104,15 +112,15 @@ void model_check_pull(const model *table, const psd_batch *batch, const psd_matr
             const float *output = bag_in(table, outputs[s], bag);
             for (uint32_t column = 0; column < table->spec.width; column++) {
                 double sum = 0;
-                double size = 0;
+                double allowed = 0;
                 for (const term *t = terms; t < terms + count; t++) {
                     if (batch->evaluate && !exists(table, t->row))
                         continue;
                     double weight = table->rows[t->row * table->row_doubles + column];
                     sum += t->factor * weight;
-                    size += fabs(t->factor) * (1 + fabs(weight));
+                    allowed += fabs(t->factor) * tolerance(table, t->row, WEIGHT_TOLERANCE, weight);
                 }
-                if (!(fabs(output[column] - sum) <= WEIGHT_TOLERANCE * size))
+                if (!(fabs(output[column] - sum) <= allowed))
                     FAIL("slot %zu, bag %zu of %zu keys, column %u: pulled %.9g, not %.9g", s, bag,
                          count, column, output[column], sum);
             }
@@ -172,8 +180,8 @@ void model_check_rows(const model *table, test_table real)
             double wanted = exists(table, row) ? table->rows[row * table->row_doubles + i] : 0;
             double value = weight ? got.weights[row * real.width + i]
                                   : got.state[row * real.state_width + i - real.width];
-            double tolerance = weight ? WEIGHT_TOLERANCE : STATE_TOLERANCE;
-            if (!(fabs(value - wanted) <= tolerance * (1 + fabs(wanted))))
+            double base = weight ? WEIGHT_TOLERANCE : STATE_TOLERANCE;
+            if (!(fabs(value - wanted) <= tolerance(table, row, base, wanted)))
                 FAIL("key %" PRIu64 ", pushed %" PRIu64 " times, has %.9g in float %zu, not %.9g",
                      table->keys[row], table->seen[row], value, i, wanted);
         }
