@@ -432,7 +432,7 @@ int psd_network_open(psd_server *server, const char *listen, bool is_list)
     return rc;
 }
 
-void psd_network_close(psd_network *network)
+void psd_network_stop(psd_network *network)
 {
     if (!network)
         return;
@@ -443,9 +443,16 @@ void psd_network_close(psd_network *network)
         if (l->started)
             uv_async_send(&l->wake);
     pthread_mutex_unlock(&network->lock);
-    for (loop *l = network->loops; l < end; l++) {
+    for (loop *l = network->loops; l < end; l++)
         if (l->started)
             pthread_join(l->thread, NULL);
+}
+
+void psd_network_close(psd_network *network)
+{
+    if (!network)
+        return;
+    for (loop *l = network->loops; l < network->loops + network->loop_count; l++) {
         uv_walk(&l->uv, close_handle, NULL);
         uv_run(&l->uv, UV_RUN_DEFAULT);
         uv_loop_close(&l->uv);

@@ -255,12 +255,13 @@ static int start(psd_server *server, const psd_server_options *options)
 int psd_server_stop(psd_server *server)
 {
     announce(server, &server->stopping);
-    psd_network_close(server->network);
+    psd_network_stop(server->network);
     psd_merger_join(server);
     int rc = server->ready && server->end ? psd_handover_write(server) : 0;
     psd_error error;
     psd_error_save(&error, rc);
     psd_jobs_free(server);
+    psd_network_close(server->network);
     PSD_CLEAR(server, ledgers);
     psd_archive_free(&server->archive);
     psd_message_free(server->identity);

@@ -87,6 +87,7 @@ int psd_server_form(psd_server *server, const uint64_t *members, size_t count);
 int psd_network_open(psd_server *server, const char *listen, bool is_list);
 
 /* Returns once no request is being served. */
+void psd_network_stop(psd_network *network);
 void psd_network_close(psd_network *network);
 bool psd_network_is_open(psd_network *network, uint64_t connection);
 
