@@ -12,3 +12,13 @@ psd_add_test(library
           test_property.c test_checkpoints.c test_faults.c test_chaos.c test_manual.c test_large.c
   LIBRARIES psd psd_support Threads::Threads)
 add_dependencies(test-library psd_daemon manual-example)
+
+# The longest topics are tests of their own, so that they run side by side.
+set(long_topics property checkpoints faults chaos)
+foreach(topic ${long_topics})
+  add_test(NAME library-${topic} COMMAND test-library)
+  set_tests_properties(library-${topic} PROPERTIES TIMEOUT 300
+                       ENVIRONMENT "PSD_TEST_FILTER=${topic}/*")
+endforeach()
+list(JOIN long_topics "/*," patterns)
+set_tests_properties(library PROPERTIES ENVIRONMENT "PSD_TEST_SKIP=${patterns}/*")
