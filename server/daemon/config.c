@@ -109,13 +109,14 @@ void config_init(daemon_config *config)
 static int set_text(char *text, const config_option *option, const char *value)
 {
     size_t length = strlen(text);
-    if (length + 1 + strlen(value) >= CONFIG_TEXT_BYTES)
-        return psd_fail(PSD_EINVAL, "the value is longer than %d bytes", CONFIG_TEXT_BYTES - 2);
+    if (length + (length > 0) + strlen(value) >= CONFIG_TEXT_BYTES)
+        return psd_fail(PSD_EINVAL, "the value is longer than %d bytes", CONFIG_TEXT_BYTES - 1);
     if (length)
         text[length++] = ',';
     for (const char *at = value; *at; at++) {
-        bool beside_comma = (length && text[length - 1] == ',') || at[strspn(at, " ")] == ',';
-        if (option->kind != OPTION_LIST || *at != ' ' || !beside_comma)
+        char next = at[strspn(at, " ")];
+        bool around_item = !length || text[length - 1] == ',' || !next || next == ',';
+        if (option->kind != OPTION_LIST || *at != ' ' || !around_item)
             text[length++] = *at;
     }
     text[length] = 0;

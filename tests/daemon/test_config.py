@@ -74,11 +74,13 @@ def test_a_mistake_is_named(check, text, message):
 
 
 def test_a_long_value_is_not_cut(check):
-    assert f"data_dir = /{'x' * 3000}\n" in check(f"socket = /s\ndata_dir = /{'x' * 3000}")
+    longest = f"data_dir = /{'x' * 4094}"
+    assert f"{longest}\n" in check(longest)
+    assert "longer than 4095 bytes" in check(f"{longest}x", status=2)
 
 
 def test_lists_add_up_and_flags_override_the_file(check):
-    text = "threads = 2\nlisten = unix:/a , unix:/b\nlisten = unix:/c"
+    text = "threads = 2\nlisten = ' unix:/a , unix:/b '\nlisten = unix:/c"
     assert "listen = unix:/a,unix:/b,unix:/c\n" in check(text)
     settings = check(text, "--threads=3", "--listen=unix:/d", "--listen=unix:/e")
     assert "threads = 3\n" in settings
