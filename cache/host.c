@@ -4,6 +4,7 @@
  * The index takes erasures and insertions in separate passes. */
 #include "cache/cpu/cpu.h"
 #include "cache/state.h"
+#include "core/system.h"
 
 #define LEAST_GRAIN 96
 #define MOST_GRAIN 1024
@@ -87,35 +88,76 @@ static void note_changed(void *context, size_t begin, size_t end)
                 j->shuttle.found[i] = psd_tier_changed(&j->tier, places[i]))
 }
 
-static void unlink_victims(void *context, size_t begin, size_t end)
+static void rehouse(void *context, size_t begin, size_t end)
 {
-    const job *j = context;
-    const psd_entry *victims = j->shuttle.host_evicted;
-    PSD_STAGGER(i, begin, end, psd_prefetch_key(&j->tier, psd_entry_key(victims[i])),
-                psd_tier_unlink(&j->tier, victims[i]))
+    const job j = *(const job *)context;
+    const psd_entry *occupants = j.shuttle.host_evicted;
+    PSD_STAGGER(i, begin, end,
+                (psd_prefetch_key(&j.tier, psd_entry_key(occupants[i])),
+                 psd_prefetch_line(&j.tier.entries[j.shuttle.host_places[i]])),
+                (psd_tier_unlink(&j.tier, occupants[i]),
+                 lodge(&j, j.shuttle.homeless[i], j.shuttle.host_places[i])))
 }
 
 /* Finds host places for `count` device victims, and lists the occupants that must be saved. */
 static int find_places(psd_cache_table *table, psd_shuttle *s, uint32_t count, uint32_t *evictions)
 {
     psd_level *level = &table->levels[PSD_HOST];
-    psd_choice choice = {.wanted = count, .places = s->host_places, .victims = s->host_evicted};
-    PSD_TRY(psd_level_choose(level, choice, evictions));
-    if (!*evictions)
-        return 0;
-    bool arriving = false;
-    for (uint32_t i = 0; i < count; i++)
-        arriving |= psd_mark_age(&level->tier, s->host_evicted[i].mark) < PSD_SHUTTLES;
-    if (arriving)
+    /* The rows of the last trips may not have arrived yet. */
+    psd_choice choice = {.wanted = count,
+                         .pinned_age = PSD_SHUTTLES - 1,
+                         .places = s->host_places,
+                         .victims = s->host_evicted};
+    int rc = psd_level_choose(level, choice, evictions);
+    if (rc == PSD_ECROWDED) {
         PSD_TRY(psd_await_swaps(table->cache));
+        choice.pinned_age = 0;
+        rc = psd_level_choose(level, choice, evictions);
+    }
+    if (rc < 0 || !*evictions)
+        return rc;
     job j = job_of(table, s);
     run(table, count, note_changed, &j);
+    psd_roster written = s->written;
     for (uint32_t i = 0; i < count; i++) {
-        s->written.keys[s->written.count] = psd_entry_key(s->host_evicted[i]);
-        s->written.places[s->written.count] = s->host_places[i];
-        s->written.count += s->found[i];
+        written.keys[written.count] = psd_entry_key(j.shuttle.host_evicted[i]);
+        written.places[written.count] = j.shuttle.host_places[i];
+        written.count += j.shuttle.found[i];
     }
+    s->written = written;
     return 0;
+}
+
+/* Lists the misses that the host cache lacks, and those of them that have a victim. */
+static uint32_t list_absent(const psd_shuttle s, psd_roster *absent)
+{
+    uint32_t count = 0;
+    uint32_t homeless = 0;
+    for (uint32_t i = 0; i < s.device.count; i++) {
+        bool is_absent = s.moves[i].in == PSD_NO_PLACE;
+        s.absent.keys[count] = s.device.keys[i];
+        s.absent.places[count] = s.homeless[homeless] = i;
+        count += is_absent;
+        homeless += is_absent & (psd_mark_uses(s.evicted[i].mark) != 0);
+    }
+    *absent = (psd_roster){count, s.absent.keys, s.absent.places};
+    return homeless;
+}
+
+/* Completes the moves of the keys that were found, and keeps the others on the list. */
+static uint32_t keep_new(const psd_shuttle s, psd_roster absent)
+{
+    uint32_t count = 0;
+    for (uint32_t nth = 0; nth < absent.count; nth++) {
+        uint32_t i = absent.places[nth];
+        if (s.found[nth]) {
+            s.moves[i].in = PSD_STAGED + i;
+        } else {
+            absent.keys[count] = absent.keys[nth];
+            absent.places[count++] = s.device.places[i];
+        }
+    }
+    return count;
 }
 
 /* Asks the store for the other misses, while it takes the rows whose host places their victims
@@ -124,37 +166,22 @@ static int find_places(psd_cache_table *table, psd_shuttle *s, uint32_t count, u
 int psd_host_fetch(psd_cache_table *table, psd_shuttle *s)
 {
     psd_level *level = &table->levels[PSD_HOST];
-    psd_roster absent = s->absent;
-    uint32_t homeless = 0;
-    for (uint32_t i = 0; i < s->device.count; i++) {
-        bool is_absent = s->moves[i].in == PSD_NO_PLACE;
-        absent.keys[absent.count] = s->device.keys[i];
-        absent.places[absent.count] = i;
-        absent.count += is_absent;
-        homeless += is_absent & (psd_mark_uses(s->evicted[i].mark) != 0);
-    }
+    uint64_t start = psd_now_ns();
+    psd_roster absent;
+    uint32_t homeless = list_absent(*s, &absent);
     uint32_t evictions;
     PSD_TRY(find_places(table, s, homeless, &evictions));
+    table->stats.host_index_ns += psd_now_ns() - start;
     PSD_TRY(
         psd_store_transfer(table, &s->written, level->tier.rows, &absent, s->incoming, s->found));
 
+    start = psd_now_ns();
     job j = job_of(table, s);
-    if (evictions)
-        run(table, homeless, unlink_victims, &j);
+    run(table, homeless, rehouse, &j);
     level->rows -= evictions;
     table->stats.host_evictions += evictions;
-    const uint32_t *next_place = s->host_places;
-    for (uint32_t nth = 0; nth < absent.count; nth++) {
-        uint32_t i = absent.places[nth];
-        if (psd_mark_uses(s->evicted[i].mark))
-            lodge(&j, i, *next_place++);
-        if (s->found[nth]) {
-            s->moves[i].in = PSD_STAGED + i;
-        } else {
-            s->absent.keys[s->absent.count] = s->device.keys[i];
-            s->absent.places[s->absent.count++] = s->device.places[i];
-        }
-    }
+    s->absent.count = keep_new(*s, absent);
+    table->stats.host_index_ns += psd_now_ns() - start;
     return 0;
 }
 

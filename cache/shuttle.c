@@ -60,6 +60,7 @@ static size_t lay_out(psd_shuttle *s, const psd_cache_table *table, uint8_t *mem
     PSD_CARVE(&carver, s->moves, count);
     PSD_CARVE(&carver, s->sorted_moves, table->staged ? 0 : count);
     PSD_CARVE(&carver, s->found, count);
+    PSD_CARVE(&carver, s->homeless, count);
     PSD_CARVE(&carver, s->host_places, count);
     PSD_CARVE(&carver, s->host_evicted, count);
     s->device.count = (uint32_t)count;

@@ -76,6 +76,7 @@ typedef struct psd_shuttle {
     psd_roster absent; /* keys that no level has, and their positions in `device` */
     bool *found;
     psd_roster written; /* rows for the store */
+    uint32_t *homeless; /* positions whose victims need a host place */
     uint32_t *host_places;
     psd_entry *host_evicted;
     uint8_t *incoming, *outgoing;

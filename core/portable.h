@@ -45,7 +45,7 @@ PSD_INLINE uint32_t psd_bit_width(uint32_t value)
 /* gcc drops a call to a function that only prefetches, unless something in it is volatile. */
 PSD_INLINE void psd_prefetch_line(const void *memory)
 {
-    __builtin_prefetch(memory);
+    __builtin_prefetch(memory, 0, 2); /* the second level can wait for more lines at once */
     __asm__ volatile("");
 }
 #endif

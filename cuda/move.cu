@@ -4,11 +4,12 @@
  * fill the link; more would only slow the trainer's kernels. */
 #include "cuda/device.cuh"
 
-#define EXCHANGE_BLOCKS 48
-#define FERRY_BLOCKS 48
-#define UNITS_PER_ROUND 1000 /* of a block; short rounds keep all blocks near one host address */
-#define ROWS_PER_BLOCK 64    /* that it creates */
-#define UNITS_PER_LINE 8     /* of 16 bytes, in the 128 that cross the link together */
+#define CARRY_BLOCKS 16
+#define CARRY_THREADS 512
+#define TURNS_PER_ROUND 2 /* short rounds keep all blocks near one host address */
+#define MOST_ROWS_PER_ROUND 512
+#define ROWS_PER_BLOCK 64 /* that it creates */
+#define UNITS_PER_LINE 8  /* of 16 bytes, in the 128 that cross the link together */
 #define IN_FLIGHT 2
 
 /* A device row, and where it comes from and goes. Any may be NULL. */
@@ -53,26 +54,26 @@ struct ferry_routes {
 /* Threads take 16-byte units, `span` to a row. With a span above the row's units, they line up
  * with the host's cache lines, so that each line is one request. */
 template <class Routes>
-static __global__ void carry(psd_tier tier, Routes routes_of, uint32_t count, uint32_t span,
-                             uint32_t rows_per_round)
+static __global__ void __launch_bounds__(1024)
+    carry(psd_tier tier, Routes routes_of, uint32_t count, uint32_t span, uint32_t rows_per_round)
 {
-    __shared__ route routes[PSD_BLOCK];
+    __shared__ route routes[MOST_ROWS_PER_ROUND];
     const uint32_t units = tier.stride / sizeof(uint4);
     for (uint32_t first = blockIdx.x * rows_per_round; first < count;
          first += gridDim.x * rows_per_round) {
         const uint32_t rows = PSD_MIN(count - first, rows_per_round);
         __syncthreads();
-        if (threadIdx.x < rows)
-            routes[threadIdx.x] = routes_of(tier, first + threadIdx.x);
+        for (uint32_t row = threadIdx.x; row < rows; row += blockDim.x)
+            routes[row] = routes_of(tier, first + row);
         __syncthreads();
-        for (uint32_t next = threadIdx.x; next < rows * span; next += IN_FLIGHT * PSD_BLOCK) {
+        for (uint32_t next = threadIdx.x; next < rows * span; next += IN_FLIGHT * blockDim.x) {
             uint4 coming[IN_FLIGHT];
             uint4 going[IN_FLIGHT];
             route r[IN_FLIGHT];
             uint32_t unit[IN_FLIGHT];
 #pragma unroll
             for (uint32_t i = 0; i < IN_FLIGHT; i++) {
-                uint32_t at = next + i * PSD_BLOCK;
+                uint32_t at = next + i * blockDim.x;
                 r[i] = at < rows * span ? routes[at / span] : route{};
                 unit[i] = at % span;
                 if (span > units)
@@ -98,27 +99,27 @@ static __global__ void carry(psd_tier tier, Routes routes_of, uint32_t count, ui
 
 template <class Routes>
 static int queue_carry(psd_backend *backend, const psd_tier *tier, Routes routes, uint32_t count,
-                       uint32_t span, uint32_t blocks)
+                       uint32_t span)
 {
-    uint32_t rows =
-        PSD_MIN(psd_div_up(count, blocks), PSD_MIN(psd_div_up(UNITS_PER_ROUND, span), PSD_BLOCK));
-    return psd_launch_grid(backend, backend->swap_stream, PSD_MIN(blocks, count), PSD_BLOCK,
-                           carry<Routes>, *tier, routes, count, span, rows);
+    const uint32_t blocks = CARRY_BLOCKS;
+    const uint32_t threads = CARRY_THREADS;
+    size_t rows = PSD_MAX(threads * IN_FLIGHT * TURNS_PER_ROUND / span, 1);
+    rows = PSD_MIN(PSD_MIN(rows, MOST_ROWS_PER_ROUND), psd_div_up(count, blocks));
+    return psd_launch_grid(backend, backend->swap_stream, PSD_MIN(blocks, count), threads,
+                           carry<Routes>, *tier, routes, count, span, (uint32_t)rows);
 }
 
 static int exchange_rows(psd_backend *backend, const psd_tier *tier, const psd_exchange *exchange)
 {
-    uint32_t units = tier->stride / sizeof(uint4);
-    uint32_t span = psd_round_up(units + UNITS_PER_LINE - 1, UNITS_PER_LINE);
-    return queue_carry(backend, tier, exchange_routes{*exchange}, exchange->count, span,
-                       EXCHANGE_BLOCKS);
+    uint32_t span = psd_round_up(tier->stride / sizeof(uint4) + UNITS_PER_LINE - 1, UNITS_PER_LINE);
+    return queue_carry(backend, tier, exchange_routes{*exchange}, exchange->count, span);
 }
 
 static int ferry(psd_backend *backend, const psd_tier *tier, const psd_roster *roster,
                  uint8_t *stage, bool inward)
 {
     return queue_carry(backend, tier, ferry_routes{roster->places, stage, inward}, roster->count,
-                       tier->stride / sizeof(uint4), FERRY_BLOCKS);
+                       tier->stride / sizeof(uint4));
 }
 
 static __global__ void create_rows(psd_tier tier, psd_roster roster, psd_origin origin)

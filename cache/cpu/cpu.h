@@ -5,7 +5,7 @@
 #include "cache/backend.h"
 #include "core/pool.h"
 
-#define PSD_CPU_AHEAD 16   /* random visits that a loop asks memory for before it needs them */
+#define PSD_CPU_AHEAD 32   /* random visits that a loop asks memory for before it needs them */
 #define PSD_CPU_GRAIN 2048 /* and that a thread takes at a time */
 #define PSD_CACHE_LINE 64
 

@@ -3,6 +3,7 @@
 
 #define BAG_GRAIN 1024
 #define USE_GRAIN 8192
+#define RECENT_BITS 13
 #define USES_PER_SORTER 32768
 
 static void blame(const psd_plan *plan, uint32_t fault)
@@ -66,13 +67,31 @@ static void clear_cells(void *context, size_t begin, size_t end)
     memset((uint32_t *)plan->temporary + begin, 0, (end - begin) * sizeof(uint32_t));
 }
 
+/* Most repeats of a key are near each other. A small table that forgets on collision finds those
+ * without a branch, and only the rest go to the shared set. */
 static void elect(void *context, size_t begin, size_t end)
 {
     const psd_plan plan = *(const psd_plan *)context;
     const psd_plan_head head = *plan.head;
+    const uint64_t *keys = plan.keys + begin;
+    uint32_t *leaders = plan.leaders + begin;
+    uint16_t recent[1 << RECENT_BITS] = {0};
+    uint16_t earlier[USE_GRAIN];
+    uint16_t firsts[USE_GRAIN + 1];
+    size_t count = 1;
+    firsts[0] = earlier[0] = 0;
+    for (size_t i = 1; i < end - begin; i++) {
+        uint16_t *seen = &recent[psd_key_hash(keys[i]) >> (64 - RECENT_BITS)];
+        uint16_t repeats = (uint16_t) - (keys[*seen] == keys[i]);
+        *seen = earlier[i] = (uint16_t)((*seen & repeats) | (i & ~repeats));
+        firsts[count] = (uint16_t)i;
+        count += !repeats;
+    }
     const uint32_t *cells = plan.temporary;
-    PSD_STAGGER(use, begin, end, psd_prefetch_line(cells + psd_plan_home(&plan, plan.keys[use])),
-                plan.leaders[use] = psd_plan_elect(&plan, &head, (uint32_t)use))
+    PSD_STAGGER(n, 0, count, psd_prefetch_line(cells + psd_plan_home(&plan, keys[firsts[n]])),
+                leaders[firsts[n]] = psd_plan_elect(&plan, &head, (uint32_t)begin + firsts[n]))
+    for (size_t i = 0; i < end - begin; i++)
+        leaders[i] = leaders[earlier[i]];
 }
 
 /* A counting sort of the uses whose leaders lie in [begin, end). It reads all leaders to find
