@@ -108,7 +108,7 @@ def measure(client: psd.Client, count: int, steps: int) -> None:
 
 if __name__ == "__main__":
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--steps", type=dlrm.positive, default=1000)
+    options.add_argument("--steps", type=dlrm.positive, default=400)
     args = options.parse_args()
     time_library_calls()
     with scratch_client() as opened:

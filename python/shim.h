@@ -5,10 +5,7 @@
 
 #include "psd.h"
 
-/* Starts a call of the main thread. False if signal.signal() has displaced our handler. */
-PSD_API bool psd_python_enter(void);
-
-/* Goes in front of the current handler, unless that is another library's, which may call ours. */
+/* Puts our SIGINT handler in front of Python's, unless it or another library's is there. */
 PSD_API void psd_python_watch(void);
 
 /* For psd_options.interrupted. */

@@ -7,7 +7,7 @@
 
 #include "python/shim.h"
 
-/* Where the main thread is. Python sets it back to IDLE after each call. */
+/* Where the main thread is. Python sets it to CALLING before each call, and IDLE after. */
 enum { IDLE, CALLING, INTERRUPTED };
 PSD_API atomic_int psd_python_state;
 
@@ -18,13 +18,6 @@ static void on_sigint(int number)
     int expected = CALLING;
     atomic_compare_exchange_strong(&psd_python_state, &expected, INTERRUPTED);
     python_handler(number);
-}
-
-bool psd_python_enter(void)
-{
-    struct sigaction action;
-    psd_python_state = CALLING;
-    return sigaction(SIGINT, NULL, &action) == 0 && action.sa_handler == on_sigint;
 }
 
 void psd_python_watch(void)

@@ -6,6 +6,7 @@ import os
 import signal
 import struct
 import threading
+import time
 from ctypes import (
     POINTER,
     c_bool,
@@ -149,7 +150,6 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "psd_table_limit_cache": (c_int, _P, c_uint64, c_uint64),
     "psd_table_list": (c_int, _P, _P, _P),
     "psd_table_stats": (c_int, _P, _P),
-    "psd_python_enter": (c_bool,),
     "psd_python_watch": (None,),
     "psd_python_prefetch": (c_int, _P, _P, _P, _P, _P),
     "psd_python_pull": (c_int, _P, c_uint64, _P, _P, c_size_t, _P),
@@ -178,6 +178,7 @@ for _name, (_result, *_arguments) in FUNCTIONS.items():
 
 INTERRUPTED = ctypes.cast(lib.psd_python_interrupted, c_void_p)
 _main_thread_state = c_int.in_dll(lib, "psd_python_state")
+_next_watch = 0.0
 _MAIN_THREAD = threading.main_thread().ident
 
 
@@ -201,18 +202,24 @@ def error(message: str, code: str) -> Error:
     return {"EINVAL": InvalidError, "ENOTFOUND": NotFoundError}.get(code, Error)(message, code)
 
 
-def call(function: Any, *arguments: Any) -> Any:
-    """Calls the library so that Ctrl-C ends its waits, and raises its error."""
-    if threading.get_ident() != _MAIN_THREAD:
+def _watch_sigint() -> None:
+    """signal.signal() displaces the shim's handler. Looking costs system calls, so it is rare."""
+    global _next_watch
+    _next_watch = time.monotonic() + 0.02
+    # A handler of the program's own means that it wants to finish what it is doing.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        lib.psd_python_watch()
+
+
+def call(thread: int, function: Any, arguments: tuple[Any, ...]) -> Any:
+    """Calls the library from this thread so that Ctrl-C ends its waits, and raises its error."""
+    if thread != _MAIN_THREAD:
         result = function(*arguments)
     else:
+        if time.monotonic() > _next_watch:
+            _watch_sigint()
         try:
-            # A handler of the program's own means that it wants to finish what it is doing.
-            if (
-                not lib.psd_python_enter()
-                and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-            ):
-                lib.psd_python_watch()
+            _main_thread_state.value = 1
             result = function(*arguments)
         finally:
             _main_thread_state.value = 0

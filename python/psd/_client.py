@@ -6,9 +6,9 @@ import datetime
 import math
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Mapping
+from threading import get_ident
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from psd import _abi
@@ -108,7 +108,7 @@ class Client:
             setattr(options, name, unsigned(name, given[name]))
         handle = ctypes.c_void_p()
         try:
-            _abi.call(lib.psd_open, ctypes.byref(options), ctypes.byref(handle))
+            _abi.call(get_ident(), lib.psd_open, (ctypes.byref(options), ctypes.byref(handle)))
         finally:
             self._handle = handle.value
             if self._handle:
@@ -125,9 +125,9 @@ class Client:
         self._detach_tables()
         handle, self._handle = self._handle, None
         atexit.unregister(self._at_exit)
-        while set(self._calls) - {threading.get_ident()}:  # they use what is about to be freed
+        while set(self._calls) - {get_ident()}:  # they use what is about to be freed
             time.sleep(0.001)
-        _abi.call(function, handle)
+        _abi.call(get_ident(), function, (handle,))
 
     def _detach_tables(self) -> None:
         for table in self._tables.values():
@@ -157,12 +157,12 @@ class Client:
         raise TypeError("a psd.Client cannot be copied or pickled: open one in each process")
 
     def _guarded(self, function: Any, *arguments: Any) -> Any:
-        thread = threading.get_ident()
+        thread = get_ident()
         self._calls.append(thread)
         try:
             if not self._handle:
                 raise InvalidError("the client is closed")
-            return _abi.call(function, *arguments)
+            return _abi.call(thread, function, arguments)
         finally:
             self._calls.remove(thread)
 
@@ -226,7 +226,7 @@ class Client:
         if not isinstance(state, bytes):
             raise TypeError(f"the state must be bytes, not {type(state).__name__}")
         try:
-            self._call(lib.psd_step, unsigned("the step", step), state, len(state))
+            self._guarded(lib.psd_step, self._handle, unsigned("the step", step), state, len(state))
             self._step = step
         except (Error, KeyboardInterrupt):
             if self._handle and self.last_step == step:  # some errors leave the step done

@@ -148,9 +148,17 @@ def trains_to_20(folder, device, job, killed=None):
             torch.save(output.detach().cpu(), folder / f"{job}.pt")
 
 
+def finishes_one_job_and_not_another(folder, device):
+    trains_to_20(folder, device, "whole")
+    dist.barrier()
+    trains_to_20(folder, device, "cut", killed=1)
+
+
 def test_a_killed_rank_resumes_exactly_and_on_other_ranks(connect, folder, device):
-    run_ranks(trains_to_20, 2, folder, device, "whole")
-    assert exit_codes(start_ranks(trains_to_20, 2, folder, device, "cut", 1))[1] == -signal.SIGKILL
+    assert (
+        exit_codes(start_ranks(finishes_one_job_and_not_another, 2, folder, device))[1]
+        == -signal.SIGKILL
+    )
     expected = torch.load(folder / "whole.pt")
     for ranks in 2, 3:
         run_ranks(trains_to_20, ranks, folder, device, "cut")

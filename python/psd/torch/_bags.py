@@ -1,8 +1,9 @@
 """A module's input, and where each table's part of it lies."""
 
 import ctypes
+import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -23,9 +24,12 @@ def signed(key: int) -> int:
     return ctypes.c_int64(key).value
 
 
-def version(tensor: Tensor | None) -> int:
-    """Goes up when the tensor is changed in place."""
-    return 0 if tensor is None or tensor.is_inference() else tensor._version
+def versioned(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    """Those whose version goes up when they are changed in place."""
+    return [tensor for tensor in tensors if tensor is not None and not tensor.is_inference()]
+
+
+version = operator.attrgetter("_version")
 
 
 def integers(what: str, tensor: Tensor, device: torch.device) -> Tensor:
@@ -50,7 +54,17 @@ def id_weights(weights: Tensor, ids: Tensor) -> Tensor:
 class Bags:
     """Contiguous ids on the client's device, in `size` bags for each feature in turn."""
 
-    __slots__ = ("_versions", "closed", "ids", "layouts", "offsets", "shape", "size", "weights")
+    __slots__ = (
+        "_versions",
+        "_watched",
+        "closed",
+        "ids",
+        "layouts",
+        "offsets",
+        "shape",
+        "size",
+        "weights",
+    )
 
     def __init__(
         self,
@@ -64,10 +78,18 @@ class Bags:
     ) -> None:
         self.layouts, self.ids, self.size, self.shape = layouts, ids, size, shape
         self.offsets, self.closed, self.weights = offsets, closed, weights
-        self._versions = version(ids), version(offsets), version(weights)
+        self._watched = watched = versioned((ids, offsets, weights))
+        self._versions = list(map(version, watched))
+
+    def watch(self, inputs: Iterable[object]) -> None:
+        """Adds the tensors that the caller gave, where the bags hold copies."""
+        for value in inputs:
+            if value is not self.ids and value is not self.offsets and isinstance(value, Tensor):
+                self._watched += versioned((value,))
+                self._versions += map(version, self._watched[len(self._versions) :])
 
     def unchanged(self) -> bool:
-        return self._versions == (version(self.ids), version(self.offsets), version(self.weights))
+        return self._versions == list(map(version, self._watched))
 
     def check_unchanged(self) -> None:
         if not self.unchanged():

@@ -21,6 +21,16 @@ class Route(NamedTuple):
     received: list[int]
 
 
+def _wire(group: dist.ProcessGroup, device: torch.device) -> torch.device:
+    return torch.device("cpu") if "cuda:gloo" in dist.get_backend_config(group) else device
+
+
+def barrier(group: dist.ProcessGroup, device: torch.device) -> None:
+    token = torch.zeros(1, device=_wire(group, device))
+    dist.all_reduce(token, group=group)
+    token.item()
+
+
 class Exchange:
     """Every method is collective."""
 
@@ -29,8 +39,7 @@ class Exchange:
         self.group = group
         self.stats = dict.fromkeys(STATS, 0)
         self._device = torch.device(client.device)
-        through_host = "cuda:gloo" in dist.get_backend_config(group)
-        self._wire = torch.device("cpu") if through_host else self._device
+        self._wire = _wire(group, self._device)
 
     def all_to_all(self, data: Tensor, sent: list[int], received: list[int]) -> Tensor:
         data = data.contiguous().to(self._wire)
@@ -79,7 +88,7 @@ class Exchange:
         return result
 
     def barrier(self) -> None:
-        self.gather(torch.zeros((), device=self._device)).tolist()
+        barrier(self.group, self._device)
 
     def on_first_rank(self, action: Callable[[], T]) -> T:
         """Runs once all ranks are here, and gives each its result or its exception."""

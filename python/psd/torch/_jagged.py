@@ -63,6 +63,8 @@ class KeyedJaggedTensor:
         return KeyedJaggedTensor(self._keys, values, weights, offsets=offsets)
 
     def to(self, device: Any, non_blocking: bool = False) -> "KeyedJaggedTensor":
+        if self._weights is None and self._values.device == device == self._offsets.device:
+            return self
         return self._map(lambda tensor: tensor.to(device, None, non_blocking))
 
     def pin_memory(self) -> "KeyedJaggedTensor":

@@ -57,9 +57,8 @@ class Ticket:
 
 
 def _pull(tickets: list[Ticket]) -> Tensor:
-    session = tickets[0].layout.rows.session
-    output = torch.empty(tickets[0].bags.shape, dtype=torch.float32, device=session.device)
-    stream = session.stream()
+    rows = tickets[0].layout.rows
+    output, stream = rows.new_empty(tickets[0].bags.shape), rows.session.stream()
     for ticket in tickets:
         ticket.pull(output, stream)
     return output

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from psd import Client, Error, Init, InvalidError
-from psd.torch._bags import Bags, version
+from psd.torch._bags import Bags
 from psd.torch._import import Array, write_parameter, write_rows
 from psd.torch._lookup import Fused, Unfused, look_up
 from psd.torch._rows import Rows
@@ -35,24 +35,19 @@ def _same(a: object, b: object) -> bool:
 class Announced:
     """A lookup that was started before the call that it is for."""
 
-    __slots__ = ("_bags", "_tensors", "_versions", "inputs", "lookup", "training")
+    __slots__ = ("bags", "inputs", "lookup", "training")
 
     def __init__(self, inputs: tuple[Any, ...], bags: Bags, training: bool) -> None:
-        self.inputs, self._bags, self.training = inputs, bags, training
-        self._tensors = [value for value in inputs if isinstance(value, Tensor)]
-        self._versions = list(map(version, self._tensors))
+        self.inputs, self.bags, self.training = inputs, bags, training
+        bags.watch(inputs)
         self.lookup = look_up(bags, not training)
 
-    def unchanged(self) -> bool:
-        return self._bags.unchanged() and self._versions == list(map(version, self._tensors))
-
     def serves(self, inputs: tuple[Any, ...], training: bool) -> bool:
-        weights = self._bags.weights
-        learns = weights is not None and (
-            weights.requires_grad or any(t.requires_grad for t in self._tensors)
-        )
+        weights = self.bags.weights
+        if weights is not None and any(getattr(t, "requires_grad", 0) for t in (weights, *inputs)):
+            return False
         same = training == self.training and all(map(_same, inputs, self.inputs))
-        return same and not learns and self.unchanged()
+        return same and self.bags.unchanged()
 
 
 class Module(nn.Module):
@@ -123,7 +118,9 @@ class Module(nn.Module):
     def _look_up(self, *inputs: Any) -> Tensor:
         session = self._session
         for rows in self._rows.values():
-            self._check_placement(rows.parameter.device, rows.parameter.dtype)
+            parameter = rows.parameter
+            if parameter.device != session.device or parameter.dtype is not torch.float32:
+                self._check_placement(parameter.device, parameter.dtype)
             if rows.lost:
                 raise InvalidError(
                     f'the checkpoint lacks table "{rows.name}", so loading it removed the rows '

@@ -60,7 +60,7 @@ class prefetch(Generic[T]):
         batch = _move(batch, self._device)
         calls = self._calls(batch)
         started = []
-        for module, inputs in calls.items() if isinstance(calls, Mapping) else calls:
+        for module, inputs in calls.items() if hasattr(calls, "items") else calls:
             if not isinstance(module, Module):
                 raise TypeError(f"prefetch needs psd's own modules, not {type(module).__name__}")
             inputs = inputs if type(inputs) in (tuple, list) else (inputs,)
@@ -84,7 +84,7 @@ class prefetch(Generic[T]):
             unused = 0
             try:
                 for module, each in started:
-                    if not each.unchanged():
+                    if not each.bags.unchanged():
                         raise InvalidError(
                             "a batch changed in place while it waited: with look-ahead, the loader "
                             "must yield new tensors and not refill old ones"

@@ -6,6 +6,7 @@ zero_grad and DDP work unchanged. An optimizer gets a probe, which lets GradScal
 
 import dataclasses
 import hashlib
+import operator
 import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
@@ -20,6 +21,7 @@ from psd.torch._lookup import Ticket
 from psd.torch._session import Session
 
 _PROBE = 2.0**-40  # too small to disturb a norm that includes it
+_is_evaluation = operator.attrgetter("evaluate")
 
 
 def hash_name(name: str) -> int:
@@ -72,6 +74,7 @@ class Rows:
             self._nothing = torch.empty(0, dtype=torch.float32, device=session.device)
             self.parameter = nn.Parameter(self._nothing.clone(), not session.client.read_only)
             self.probe = _Probe(self._nothing.new_zeros(2, dtype=torch.float64))
+        self.new_empty = self._nothing.new_empty
         vars(self.parameter)["_psd_rows"] = self.probe._psd_rows = self
         # Module.zero_grad(set_to_none=False) leaves no other trace on an empty gradient.
         vars(self._nothing)["zero_"] = self.clear
@@ -134,7 +137,8 @@ class Rows:
             gradient = gradient.detach()
         if gradient.dim() != 2:
             gradient = gradient.reshape(-1, gradient.shape[-1])
-        if gradient.stride(1) != 1 or gradient.stride(0) < gradient.shape[1]:
+        row_stride, column_stride = gradient.stride()
+        if column_stride != 1 or row_stride < ticket.bags.shape[-1]:
             gradient = gradient.clone(memory_format=torch.contiguous_format)
         if ticket in self.held:
             gradient = self._gradients()[ticket] + gradient
@@ -211,7 +215,7 @@ class Rows:
         return keys, torch.autograd.grad(outputs, rows, own_columns)[0]
 
     def ready_to_push(self) -> bool:
-        if self.has_gradient() and any(ticket.evaluate for ticket in self.held):
+        if self.has_gradient() and any(map(_is_evaluation, self.held)):
             raise InvalidError(
                 f'table "{self.name}" has a gradient from eval() mode, which never changes rows: '
                 "call train() on the module, or freeze it with requires_grad_(False)"

@@ -3,13 +3,14 @@
 import os
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from psd import Client, Error, InvalidError
-from psd.torch._exchange import STATS, Exchange
+from psd.torch._exchange import STATS, Exchange, barrier
 from psd.torch._stamps import Stamps
 
 if TYPE_CHECKING:
@@ -49,6 +50,9 @@ def connect(
     ranks: dict[str, Any] = {"rank": group.rank(), "ranks": group.size()} if group else {}
     options.setdefault("local_ranks", int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
+    if group:
+        # A rank that is still closing a local server waits for all its clients, new ones too.
+        barrier(group, device)
     name = "cpu" if device.type == "cpu" else str(device)
     client = Client(servers, device=name, **ranks, **options)
     client._torch = Session(client, group)
@@ -79,17 +83,15 @@ class Session:
     def __init__(self, client: Client, group: dist.ProcessGroup | None) -> None:
         self.client = client
         self.device = torch.device(client.device)
-        self.cuda = self.device.type == "cuda"
+        self.stream: Callable[[], int] = int  # the current one; the CPU's is 0
+        if self.device.type == "cuda":  # Triton's way to it, which makes no Stream object
+            self.stream = partial(torch._C._cuda_getCurrentRawStream, self.device.index)
         self.exchange = Exchange(client, group) if group else None
         self.rows: dict[str, Rows] = {}
         self.unnamed = 0  # modules that were given no name
         self.lookups = 0
         self.stamps = Stamps(client)
         self.mid_step = False  # some of a step's updates may have been made, and not all
-
-    def stream(self) -> int:
-        # Triton's way to the current stream, which makes no Stream object.
-        return torch._C._cuda_getCurrentRawStream(self.device.index) if self.cuda else 0
 
     def take_over(self, tensor: torch.Tensor, stream: int) -> None:
         """Makes a tensor from another stream safe to use, and to free, on the current one."""
