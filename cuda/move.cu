@@ -1,12 +1,13 @@
 /* move.cu: the phases that move, create and mark whole rows.
  *
  * Rows cross the link by a kernel that reads and writes pinned host memory. A few thousand threads
- * fill the link; more would only slow the trainer's kernels. */
+ * fill the link. They sit in a few large blocks, since a multiprocessor that holds one is lost to
+ * the trainer's matrix products. */
 #include "cuda/device.cuh"
 
-#define CARRY_BLOCKS 16
-#define CARRY_THREADS 512
-#define TURNS_PER_ROUND 2 /* short rounds keep all blocks near one host address */
+#define CARRY_BLOCKS 8
+#define CARRY_THREADS 1024
+#define TURNS_PER_ROUND 4 /* short rounds keep all blocks near one host address */
 #define MOST_ROWS_PER_ROUND 512
 #define ROWS_PER_BLOCK 64 /* that it creates */
 #define UNITS_PER_LINE 8  /* of 16 bytes, in the 128 that cross the link together */
@@ -54,7 +55,7 @@ struct ferry_routes {
 /* Threads take 16-byte units, `span` to a row. With a span above the row's units, they line up
  * with the host's cache lines, so that each line is one request. */
 template <class Routes>
-static __global__ void __launch_bounds__(1024)
+static __global__ void __launch_bounds__(CARRY_THREADS)
     carry(psd_tier tier, Routes routes_of, uint32_t count, uint32_t span, uint32_t rows_per_round)
 {
     __shared__ route routes[MOST_ROWS_PER_ROUND];
@@ -63,17 +64,17 @@ static __global__ void __launch_bounds__(1024)
          first += gridDim.x * rows_per_round) {
         const uint32_t rows = PSD_MIN(count - first, rows_per_round);
         __syncthreads();
-        for (uint32_t row = threadIdx.x; row < rows; row += blockDim.x)
+        for (uint32_t row = threadIdx.x; row < rows; row += CARRY_THREADS)
             routes[row] = routes_of(tier, first + row);
         __syncthreads();
-        for (uint32_t next = threadIdx.x; next < rows * span; next += IN_FLIGHT * blockDim.x) {
+        for (uint32_t next = threadIdx.x; next < rows * span; next += IN_FLIGHT * CARRY_THREADS) {
             uint4 coming[IN_FLIGHT];
             uint4 going[IN_FLIGHT];
             route r[IN_FLIGHT];
             uint32_t unit[IN_FLIGHT];
 #pragma unroll
             for (uint32_t i = 0; i < IN_FLIGHT; i++) {
-                uint32_t at = next + i * blockDim.x;
+                uint32_t at = next + i * CARRY_THREADS;
                 r[i] = at < rows * span ? routes[at / span] : route{};
                 unit[i] = at % span;
                 if (span > units)
@@ -101,12 +102,11 @@ template <class Routes>
 static int queue_carry(psd_backend *backend, const psd_tier *tier, Routes routes, uint32_t count,
                        uint32_t span)
 {
-    const uint32_t blocks = CARRY_BLOCKS;
-    const uint32_t threads = CARRY_THREADS;
-    size_t rows = PSD_MAX(threads * IN_FLIGHT * TURNS_PER_ROUND / span, 1);
-    rows = PSD_MIN(PSD_MIN(rows, MOST_ROWS_PER_ROUND), psd_div_up(count, blocks));
-    return psd_launch_grid(backend, backend->swap_stream, PSD_MIN(blocks, count), threads,
-                           carry<Routes>, *tier, routes, count, span, (uint32_t)rows);
+    size_t rows = PSD_MAX(CARRY_THREADS * IN_FLIGHT * TURNS_PER_ROUND / span, 1);
+    rows = PSD_MIN(PSD_MIN(rows, MOST_ROWS_PER_ROUND), psd_div_up(count, CARRY_BLOCKS));
+    return psd_launch_grid(backend, backend->swap_stream, PSD_MIN(CARRY_BLOCKS, count),
+                           CARRY_THREADS, carry<Routes>, *tier, routes, count, span,
+                           (uint32_t)rows);
 }
 
 static int exchange_rows(psd_backend *backend, const psd_tier *tier, const psd_exchange *exchange)
