@@ -21,6 +21,10 @@ static void set_budgets(psd_cache *cache, const psd_cache_options *options)
         if (device < host / HOST_PER_DEVICE_BYTE)
             host = device * HOST_PER_DEVICE_BYTE;
     }
+    if (options->store_bytes) {
+        *options->store_bytes = host / 2;
+        host -= host / 2;
+    }
     cache->budgets[PSD_DEVICE] = (psd_budget){.limit = device, .usable = device};
     cache->budgets[PSD_HOST] = (psd_budget){.limit = host, .usable = host};
 }
@@ -145,6 +149,7 @@ static int add_table(psd_cache *cache, const psd_table_spec *spec, psd_store sto
     table->cache = cache;
     table->spec = *spec;
     table->store = store;
+    table->horizon = store.on_demand ? UINT64_MAX : 0;
     table->staged =
         psd_tier_stride(psd_layout_of(spec->optimizer.kind, spec->width)) <= MOST_STAGED_STRIDE;
     for (int which = 0; which < PSD_LEVELS; which++)
@@ -186,20 +191,6 @@ int psd_cache_limit(psd_cache_table *table, uint64_t device_rows, uint64_t host_
     int rc = limit(&table->levels[PSD_DEVICE], device_rows);
     return psd_baton_call_end(table->cache,
                               rc < 0 ? rc : limit(&table->levels[PSD_HOST], host_rows));
-}
-
-static int forget(psd_cache_table *table)
-{
-    PSD_TRY(psd_tickets_revoke(table));
-    PSD_TRY(psd_table_settle(table));
-    PSD_TRY(psd_level_resize(&table->levels[PSD_DEVICE], 0));
-    return psd_level_resize(&table->levels[PSD_HOST], 0);
-}
-
-int psd_cache_forget(psd_cache_table *table)
-{
-    PSD_TRY(psd_baton_call_begin(table->cache));
-    return psd_baton_call_end(table->cache, forget(table));
 }
 
 uint64_t psd_cache_skipped(psd_cache_table *table)

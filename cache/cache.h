@@ -21,6 +21,7 @@ typedef struct psd_cache_options {
     psd_pool *pool;                    /* outlives the cache */
     uint64_t device_bytes, host_bytes; /* 0: the default */
     uint32_t local_ranks;
+    uint64_t *store_bytes; /* if given, gets the half of the host budget that the caches leave */
 } psd_cache_options;
 
 int psd_cache_open(const psd_cache_options *options, psd_cache **cache);
@@ -51,6 +52,7 @@ typedef struct psd_update {
     uint64_t push_number;           /* from 1 */
     uint64_t step;                  /* the job's step in progress */
     psd_push_options options;
+    bool sums_only; /* see PSD_SUMS; psd_cache_refresh must follow */
 } psd_update;
 
 int psd_cache_prefetch(psd_cache_table *table, const psd_batch *batch, psd_stream stream,
@@ -72,6 +74,9 @@ int psd_cache_flush(psd_cache_table *table);
 
 /* Empties both caches, changed rows included. Open tickets fetch their rows again. */
 int psd_cache_forget(psd_cache_table *table);
+
+/* Flushes and forgets in one turn, and keeps the memory for the rows to come. */
+int psd_cache_refresh(psd_cache_table *table);
 
 /* Updates skipped so far for a non-finite gradient. It does not wait for queued pushes. */
 uint64_t psd_cache_skipped(psd_cache_table *table);

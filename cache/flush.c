@@ -14,13 +14,15 @@ static psd_row_list list_of(const psd_roster *roster, uint8_t *rows, size_t stri
     return list;
 }
 
-/* Either roster may be NULL. Their places count rows from the pointers beside them. */
+/* Either roster may be NULL; fetches without `writes` are not for the caches. Places count rows
+ * from the pointers beside them. */
 int psd_store_transfer(psd_cache_table *table, const psd_roster *writes, uint8_t *written_rows,
                        const psd_roster *fetches, uint8_t *fetched_rows, bool *found)
 {
     const size_t stride = table->levels[PSD_DEVICE].tier.stride;
     psd_row_list out = list_of(writes, written_rows, stride);
     psd_row_list in = list_of(fetches, fetched_rows, stride);
+    in.passing = !writes;
     if (!out.count && !in.count)
         return 0;
     uint64_t start = psd_now_ns();
@@ -108,4 +110,32 @@ int psd_cache_flush(psd_cache_table *table)
 {
     PSD_TRY(psd_baton_call_begin(table->cache));
     return psd_baton_call_end(table->cache, flush(table));
+}
+
+static int empty(psd_cache_table *table, bool keep_memory)
+{
+    PSD_TRY(psd_tickets_revoke(table));
+    PSD_TRY(psd_table_settle(table));
+    for (psd_level *level = table->levels; level < table->levels + PSD_LEVELS; level++) {
+        if (keep_memory && !level->tier.used)
+            continue;
+        level->tier.used = 0;
+        PSD_TRY(psd_level_resize(level, keep_memory ? level->tier.capacity : 0));
+    }
+    if (table->store.forgotten)
+        table->store.forgotten(table->store.context);
+    return 0;
+}
+
+int psd_cache_forget(psd_cache_table *table)
+{
+    PSD_TRY(psd_baton_call_begin(table->cache));
+    return psd_baton_call_end(table->cache, empty(table, false));
+}
+
+int psd_cache_refresh(psd_cache_table *table)
+{
+    PSD_TRY(psd_baton_call_begin(table->cache));
+    int rc = flush(table);
+    return psd_baton_call_end(table->cache, rc < 0 ? rc : empty(table, true));
 }

@@ -157,6 +157,8 @@ static int push(psd_cache_table *table, const psd_gradient *gradients, size_t co
     psd_rule rule;
     PSD_TRY(psd_rule_of(&table->spec, update->optimizer, update->push_number, update->step,
                         &update->options, &rule));
+    if (update->sums_only)
+        psd_rule_keep_sums(&rule);
     if (count == 1) {
         psd_cache_ticket *ticket;
         PSD_TRY(find_part(table, gradients, &ticket));

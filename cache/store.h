@@ -13,6 +13,7 @@ typedef struct psd_row_list {
     const uint32_t *places;
     uint8_t *rows;
     size_t stride;
+    bool passing; /* these fetches are only read, and no cache will hold them */
 } psd_row_list;
 
 typedef struct psd_store {
@@ -23,6 +24,10 @@ typedef struct psd_store {
     int (*transfer)(void *context, const psd_row_list *writes, const psd_row_list *fetches,
                     bool *found);
     void *context;
+
+    /* Optional: the caches have dropped every row. It takes its turn with the transfers. */
+    void (*forgotten)(void *context);
+    bool on_demand; /* rows go stale so soon that fetching ahead would be wasted */
 } psd_store;
 
 #endif

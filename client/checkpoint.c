@@ -1,7 +1,10 @@
 /* checkpoint.c: a rank's side of a checkpoint; server/round.c tells the whole story. */
 #include <inttypes.h>
+#include <poll.h>
 
 #include "client/client.h"
+
+#define TURN_MS 10
 
 /* Until the server knows that this rank gave up, another could cut while this one writes again.
  * So a rank that cannot tell it must stop for good, unless it is the only one. */
@@ -152,8 +155,14 @@ static int arrive(psd_client *client, PsdLease news, uint64_t plan)
     request.id = plan;
     request.sequence = ++client->arrivals;
     int rc = describe_tables(client, &request);
-    if (rc == 0)
+    while (rc == 0) {
         rc = psd_call(client->cluster.control, PSD_OP__ARRIVE, &request, &client->state);
+        if (rc != PSD_EBUSY || !psd_mode_shares(client->sharing.mode))
+            break;
+        /* Another trainer leads one, within its own deadlines and its lease. */
+        poll(NULL, 0, TURN_MS);
+        rc = psd_check_interrupt(&client->cluster);
+    }
     PSD_CLEAR(&request, tables);
     client->changed &= rc < 0;
     return rc;
@@ -169,6 +178,8 @@ static int meet(psd_client *client, PsdLease news, uint64_t plan)
         PsdRequest request = PSD_REQUEST__INIT;
         request.id = client->draft;
         request.phase = PSD_PHASE__SAVING;
+        if (psd_mode_shares(client->sharing.mode) && client->cluster.count > 1)
+            PSD_TRY(psd_call_all(control, PSD_OP__HOLD, &request));
         PSD_TRY(psd_call_all(control, PSD_OP__CUT, &request));
         PSD_TRY(psd_call(control, PSD_OP__REPORT, &request, NULL));
     } else if (news.closed || control->reply->phase == PSD_PHASE__DONE) {

@@ -9,6 +9,8 @@
 #define DEFAULT_THREADS 8
 #define MAX_THREADS 256
 #define DEFAULT_INTERVAL_MS (10 * 60 * 1000)
+#define DEFAULT_STALENESS 4
+#define DEFAULT_MAX_AGE_MS 1000
 #define GRACE_MS 200 /* for the other clients of a local server to close */
 
 static atomic_uint forks, open_clients;
@@ -60,15 +62,30 @@ int psd_client_note(psd_client *client, int code)
     return code;
 }
 
+int psd_client_lose(psd_client *client, int code)
+{
+    if (code < 0)
+        psd_client_note(client, PSD_ESTALE);
+    return code;
+}
+
 static int check_options(const psd_options *options)
 {
     bool reader = options->mode == PSD_MODE_READ_ONLY;
-    if (!reader && options->mode != PSD_MODE_EXCLUSIVE)
+    if ((unsigned)options->mode > PSD_MODE_SYNCHRONOUS)
         return psd_fail(PSD_EINVAL, "%d is not a mode", (int)options->mode);
     if (options->ranks > PSD_PARTITIONS || options->rank >= PSD_MAX(options->ranks, 1))
         return psd_fail(PSD_EINVAL,
                         "there is no rank %u of %u: ranks count from 0, and are at most %u",
                         options->rank, options->ranks, PSD_PARTITIONS);
+    if (options->ranks > 1 &&
+        (options->mode == PSD_MODE_SHARED || options->mode == PSD_MODE_DIRECT))
+        return psd_fail(PSD_EINVAL,
+                        "shared and direct trainers have no ranks: any number may join");
+    if (options->staleness && options->mode != PSD_MODE_SHARED)
+        return psd_fail(PSD_EINVAL, "`staleness` is for shared mode");
+    if (options->max_age_ms && !options->live)
+        return psd_fail(PSD_EINVAL, "`max_age_ms` is for clients that read live rows");
     if (options->threads > MAX_THREADS)
         return psd_fail(PSD_EINVAL, "threads must be at most %d", MAX_THREADS);
     if (!reader && (options->checkpoint || options->live))
@@ -105,9 +122,18 @@ static int start(psd_client *client, const psd_options *options)
     PSD_TRY(check_options(options));
     cluster->writer = options->mode != PSD_MODE_READ_ONLY;
     cluster->live = options->live;
-    client->rank = options->rank;
-    client->ranks = PSD_MAX(options->ranks, 1);
-    client->warm_start = options->warm_start;
+    bool shares = psd_mode_shares(options->mode);
+    client->sharing = (psd_sharing){options->mode, options->staleness};
+    if (options->mode == PSD_MODE_SHARED && !options->staleness)
+        client->sharing.staleness = DEFAULT_STALENESS;
+    if (options->live && options->max_age_ms != PSD_NEVER)
+        client->max_age_ms = options->max_age_ms ? options->max_age_ms : DEFAULT_MAX_AGE_MS;
+    client->turn = options->rank;
+    client->turns = PSD_MAX(options->ranks, 1);
+    client->rank = shares ? 0 : client->turn;
+    client->ranks = shares ? 1 : client->turns;
+    /* Independent trainers each count their own steps. */
+    client->warm_start = options->warm_start || (shares && options->mode != PSD_MODE_SYNCHRONOUS);
     client->interval_ms =
         options->checkpoint_interval_ms ? options->checkpoint_interval_ms : DEFAULT_INTERVAL_MS;
 
@@ -117,7 +143,9 @@ static int start(psd_client *client, const psd_options *options)
     psd_cache_options cache = {.pool = client->pool,
                                .device_bytes = options->device_cache_bytes,
                                .host_bytes = options->host_cache_bytes,
-                               .local_ranks = options->local_ranks};
+                               .local_ranks = options->local_ranks,
+                               .store_bytes =
+                                   options->mode == PSD_MODE_SHARED ? &client->base_budget : NULL};
     PSD_TRY(open_backend(client, options->device, &cache.backend));
     PSD_TRY(psd_cache_open(&cache, &client->cache));
 
@@ -139,6 +167,8 @@ static int destroy(psd_client *client, int code, bool still_leased)
     psd_error_save(&error, code);
     psd_helper_stop(client, &client->follower);
     psd_helper_stop(client, &client->heart);
+    for (psd_table *table = client->tables; table; table = table->next)
+        psd_cache_device_free(client->cache, table->dense_memory);
     if (client->cache)
         psd_cache_close(client->cache);
     if (still_leased)
@@ -146,6 +176,7 @@ static int destroy(psd_client *client, int code, bool still_leased)
     psd_pool_close(client->pool);
     for (psd_table *table = client->tables, *next; table; table = next) {
         next = table->next;
+        psd_share_end(table);
         psd_buffer_free(&table->constants);
         free(table);
     }
@@ -156,7 +187,7 @@ static int destroy(psd_client *client, int code, bool still_leased)
     bool patient = --open_clients == 0 && client->ranks > 1 && !still_leased;
     int stopped = psd_cluster_close(cluster, patient ? cluster->timeout_ms : GRACE_MS);
     /* A rank that closed before the others has its rows only in the local server. */
-    if (code == 0 && client->ranks > 1)
+    if (code == 0 && (client->ranks > 1 || psd_mode_shares(client->sharing.mode)))
         psd_error_save(&error, stopped);
     psd_message_free(client->origin);
     psd_buffer_free(&client->routes);
@@ -191,6 +222,8 @@ static int save_at_close(psd_client *client)
     if (client->refused && client->pushed)
         return psd_fail(PSD_EMISMATCH,
                         "nothing was saved, since the steps did not continue the job's");
+    if (client->pushed && client->sharing.mode == PSD_MODE_SYNCHRONOUS)
+        PSD_TRY(psd_meet(client, client->step));
     PSD_TRY(psd_round_begin(client, NULL, 0, true));
     return psd_round_wait(client);
 }

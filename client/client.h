@@ -10,11 +10,19 @@
 #include "client/admin.h"
 #include "client/cluster.h"
 #include "core/hash.h"
+#include "proto/keymap.h"
 #include "server/archive.h"
 
 struct psd_admin {
     psd_cluster cluster;
 };
+
+/* How a table's rows are kept in step with other clients'. A dense array's may differ from its
+ * client's. */
+typedef struct psd_sharing {
+    psd_mode mode;
+    uint32_t staleness;
+} psd_sharing;
 
 struct psd_table {
     psd_table *next;
@@ -29,6 +37,19 @@ struct psd_table {
     uint64_t skipped; /* that the caller has been told of */
     pthread_mutex_t constants_lock;
     psd_buffer constants;
+    psd_table_spec pushed_spec; /* these are as of the last push, and under that lock too */
+    uint64_t pushed_number, pushed_step;
+
+    psd_sharing sharing;
+    psd_keymap bases; /* shared: each fetched row as it was, or as it was last sent */
+    _Atomic size_t base_bytes;
+    uint32_t age;          /* shared: steps since the caches were emptied */
+    uint64_t refreshed_ns; /* live: when they were */
+    bool pulled;           /* direct and synchronous: they hold rows */
+    bool staged;           /* synchronous: it was pushed in this step */
+
+    size_t dense_count; /* 0 unless it was opened as a dense array */
+    void *dense_memory; /* on the device: the chunks' keys, and then room for two chunks */
 };
 
 /* A thread in the background. */
@@ -43,7 +64,14 @@ struct psd_client {
     unsigned forks; /* of the process that opened it */
     pthread_mutex_t lock;
     psd_cluster cluster;
-    uint32_t rank, ranks, interval_ms;
+    uint32_t rank, ranks; /* of its slice, which in a mode that shares is everything */
+    uint32_t interval_ms;
+    psd_sharing sharing;
+    uint32_t turn, turns; /* its rank in the job */
+    uint32_t max_age_ms;
+    uint64_t meetings, passes;
+    uint64_t base_budget;
+    _Atomic uint64_t base_bytes; /* of all tables' bases */
     bool warm_start;
     psd_pool *pool;
     psd_cache *cache;
@@ -97,6 +125,14 @@ unsigned psd_forks(void);
 
 /* Returns `code`. PSD_ESTALE is for good, and every later call gets it. */
 int psd_client_note(psd_client *client, int code);
+
+/* Returns `code`, and makes any failure one for good. */
+int psd_client_lose(psd_client *client, int code);
+
+static inline bool psd_mode_shares(psd_mode mode)
+{
+    return mode >= PSD_MODE_SHARED;
+}
 
 /* The body of a public call: runs `expression` in turn, once `check` has passed. */
 #define PSD_IN_TURN(check, client, expression)                                                     \
@@ -153,13 +189,43 @@ int psd_store_open(psd_client *client, uint32_t threads);
 int psd_store_exchange(void *table, const psd_row_list *writes, const psd_row_list *fetches,
                        bool *found);
 
+/* The same, with the merge and whatever it needs in `how`. */
+int psd_store_merge(const psd_table *table, const PsdRequest *how, const psd_row_list *writes,
+                    const psd_row_list *fetches, bool *found);
+
 /* PSD_EINVAL for a key of another rank. */
 int psd_check_slice(const psd_client *client, uint64_t key);
 
 /* Writes entries past the caches, which it empties. */
 int psd_store_entries(psd_table *table, const psd_buffer *entries);
 
+/* The same for rows that it checks, with REPLACE or IF_ABSENT. */
+int psd_store_rows(psd_table *table, const psd_rows *rows, PsdMerge merge);
+
+/* ---- share.c and meeting.c. These are called in turn. ---- */
+
+int psd_share_check(const char *name, const psd_table_spec *spec, psd_sharing sharing);
+psd_store psd_share_store(psd_table *table);
+void psd_share_end(psd_table *table);
+
+/* Empties the caches if their rows are too old to be read. */
+int psd_share_freshen(psd_table *table);
+int psd_share_push(psd_table *table, const psd_gradient *gradients, size_t count, psd_update update,
+                   psd_stream stream);
+
+/* What the end of a step, or of a pass, asks of a client that shares its job. */
+int psd_share_step(psd_client *client, uint64_t step);
+int psd_meet(psd_client *client, uint64_t step);
+int psd_meet_after_pass(psd_client *client);
+
 /* ---- table.c, step.c and scan.c. These are called in turn. ---- */
+
+int psd_table_open_as(psd_client *client, const char *name, const psd_table_spec *spec,
+                      psd_sharing sharing, psd_table **table);
+int psd_table_pull(psd_table *table, psd_ticket ticket, const psd_matrix *outputs,
+                   psd_stream stream);
+int psd_table_push(psd_table *table, const psd_gradient *gradients, size_t count,
+                   const psd_push_options *options, psd_stream stream);
 
 /* Takes the name, the rates, the push count and the slot constants. */
 int psd_table_adopt(psd_table *table, const PsdTable *record);

@@ -238,6 +238,8 @@ static int restore(psd_client *client, const char *name)
     PSD_TRY(psd_check_writer(client));
     if (client->ranks > 1)
         return psd_fail(PSD_EINVAL, "only a job's sole rank can restore it: close the ranks first");
+    if (psd_mode_shares(client->sharing.mode))
+        return psd_fail(PSD_EINVAL, "only an exclusive client can restore its job");
     PSD_TRY(psd_round_wait(client));
     PSD_TRY(verify(&client->cluster, name, id, &(uint64_t){0}));
     pthread_mutex_lock(&client->transfer_lock);

@@ -23,7 +23,7 @@ static void hear_locked(psd_client *client, const PsdReply *reply)
     if (plan != client->plan)
         client->bid = client->step + BID_AHEAD;
     client->plan = plan;
-    client->target = reply->target;
+    client->target = psd_mode_shares(client->sharing.mode) ? client->bid : reply->target;
     pthread_cond_broadcast(&client->shared_changed);
 }
 
@@ -86,7 +86,7 @@ int psd_plan_at(psd_client *client, uint64_t step, uint64_t *plan)
             rc = psd_fail(PSD_ETIMEDOUT, "server %s: the ranks did not agree on a step to save",
                           client->cluster.control->peer->address);
     }
-    *plan = step == client->target ? client->plan : 0;
+    *plan = client->target && step >= client->target ? client->plan : 0;
     pthread_mutex_unlock(&client->shared_lock);
     return rc;
 }
@@ -113,8 +113,9 @@ static int join(psd_client *client, const char *checkpoint)
     PsdLease lease = PSD_LEASE__INIT;
     lease.who = who;
     lease.writer = cluster->writer;
-    lease.rank = client->rank;
-    lease.ranks = client->ranks;
+    lease.mode = cluster->writer ? client->sharing.mode : 0;
+    lease.rank = client->turn;
+    lease.ranks = client->turns;
     lease.interval_ms = client->interval_ms;
     PsdRequest request = PSD_REQUEST__INIT;
     request.lease = &lease;
@@ -168,6 +169,7 @@ void psd_lease_drop(psd_client *client)
     for (size_t i = 0; i < cluster->count; i++)
         cluster->control[i].hasty = cluster->control[i].parting = true;
     /* What does not get through is left to the lease's expiry. */
-    if (psd_call(cluster->control, PSD_OP__LEAVE, &request, NULL) == 0 && cluster->writer)
+    if (psd_call(cluster->control, PSD_OP__LEAVE, &request, NULL) == 0 && cluster->writer &&
+        !cluster->control->reply->running)
         (void)psd_call_all(cluster->control, PSD_OP__DISCARD, &request);
 }

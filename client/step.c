@@ -1,5 +1,5 @@
-/* step.c: the calls of a training step. Short of a checkpoint, none of them reaches a server or
- * makes a system call here. */
+/* step.c: the calls of a training step. In exclusive mode, and short of a checkpoint, none of them
+ * reaches a server or makes a system call here. */
 #include <inttypes.h>
 
 #include "client/client.h"
@@ -31,13 +31,21 @@ int psd_prefetch(psd_table *table, const psd_batch *batch, psd_stream stream, ps
     return psd_cache_prefetch(table->cache, &own, stream, ticket);
 }
 
-int psd_pull(psd_table *table, psd_ticket ticket, const psd_matrix *outputs, psd_stream stream)
+int psd_table_pull(psd_table *table, psd_ticket ticket, const psd_matrix *outputs,
+                   psd_stream stream)
 {
-    PSD_TABLE_CALL(table, psd_cache_pull(table->cache, ticket, outputs, stream));
+    if (table->sharing.mode != PSD_MODE_EXCLUSIVE)
+        PSD_TRY(psd_share_freshen(table));
+    return psd_cache_pull(table->cache, ticket, outputs, stream);
 }
 
-static int push(psd_table *table, const psd_gradient *gradients, size_t count,
-                const psd_push_options *options, psd_stream stream)
+int psd_pull(psd_table *table, psd_ticket ticket, const psd_matrix *outputs, psd_stream stream)
+{
+    PSD_TABLE_CALL(table, psd_table_pull(table, ticket, outputs, stream));
+}
+
+int psd_table_push(psd_table *table, const psd_gradient *gradients, size_t count,
+                   const psd_push_options *options, psd_stream stream)
 {
     psd_client *client = table->client;
     psd_update update = {&table->spec.optimizer, table->pushes + 1, client->step + 1,
@@ -47,8 +55,11 @@ static int push(psd_table *table, const psd_gradient *gradients, size_t count,
         PSD_TRY(psd_check_size(options));
         update.options = *options;
     }
-    PSD_TRY(psd_cache_push(table->cache, gradients, count, &update, stream));
-    table->pushes = update.push_number;
+    PSD_TRY(table->sharing.mode == PSD_MODE_EXCLUSIVE
+                ? psd_cache_push(table->cache, gradients, count, &update, stream)
+                : psd_share_push(table, gradients, count, update, stream));
+    if (!table->staged) /* or else the ranks count it together */
+        table->pushes = update.push_number;
     client->changed = client->pushed = true;
     return 0;
 }
@@ -56,7 +67,7 @@ static int push(psd_table *table, const psd_gradient *gradients, size_t count,
 int psd_push(psd_table *table, const psd_gradient *gradients, size_t count,
              const psd_push_options *options, psd_stream stream)
 {
-    PSD_TABLE_CALL(table, push(table, gradients, count, options, stream));
+    PSD_TABLE_CALL(table, psd_table_push(table, gradients, count, options, stream));
 }
 
 int psd_release(psd_table *table, psd_ticket ticket)
@@ -136,6 +147,8 @@ static int end_step(psd_client *client, uint64_t step, const void *state, size_t
     if (step != client->step)
         PSD_TRY(psd_plan_at(client, step, &plan));
     PSD_TRY(keep_state(client, state, state_bytes));
+    if (psd_mode_shares(client->sharing.mode) && (advances || client->pushed))
+        PSD_TRY(psd_share_step(client, step));
     pthread_mutex_lock(&client->shared_lock);
     client->step = step;
     client->advanced |= advances;
@@ -184,10 +197,17 @@ int psd_flush(psd_table *table)
     PSD_TABLE_CALL(table, flush(table));
 }
 
+static int get(psd_table *table, const uint64_t *keys, size_t count, float *weights, float *state,
+               bool *found)
+{
+    PSD_TRY(psd_share_freshen(table));
+    return psd_cache_get(table->cache, keys, count, weights, state, found);
+}
+
 int psd_get(psd_table *table, const uint64_t *keys, size_t count, float *weights, float *state,
             bool *found)
 {
-    PSD_TABLE_CALL(table, psd_cache_get(table->cache, keys, count, weights, state, found));
+    PSD_TABLE_CALL(table, get(table, keys, count, weights, state, found));
 }
 
 static int set(psd_table *table, const uint64_t *keys, size_t count, const float *weights,
@@ -195,6 +215,8 @@ static int set(psd_table *table, const uint64_t *keys, size_t count, const float
 {
     psd_client *client = table->client;
     PSD_TRY(psd_check_writer(client));
+    if (psd_mode_shares(table->sharing.mode))
+        return psd_store_rows(table, &(psd_rows){count, keys, weights, state}, PSD_MERGE__REPLACE);
     for (size_t i = 0; keys && client->ranks > 1 && i < count; i++)
         PSD_TRY(psd_check_slice(client, keys[i]));
     int rc = psd_cache_set(table->cache, keys, count, weights, state, client->step + 1);

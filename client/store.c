@@ -5,10 +5,12 @@
 #include <inttypes.h>
 
 #include "client/client.h"
+#include "core/compose.h"
 #include "core/hash.h"
 
 /* Of records, each way. It stays in a core's cache at both ends. */
 #define FRAME_BYTES (256U << 10)
+#define COMPOSED_BYTES (4U << 20)
 #define AHEAD 8
 #define STRIPE_RUN 8 /* partitions that share a lock on the server, and so share a lane */
 
@@ -21,6 +23,7 @@ typedef struct share {
 typedef struct lane_job {
     psd_errand errand;
     const psd_table *table;
+    const PsdRequest *how;
     psd_channel *channel;
     share writes, fetches;
     bool *found;
@@ -45,21 +48,25 @@ static int build_frame(psd_errand *errand, psd_channel *channel, size_t index)
     size_t row_bytes = job->table->row_bytes;
     share writes = slice(job->writes, index);
     share fetches = slice(job->fetches, index);
-    PSD_TRY(psd_buffer_reset(&channel->body, writes.count * (PSD_KEY_BYTES + row_bytes) +
+    size_t sent_bytes = job->how->table
+                            ? psd_written_bytes(job->how->merge, psd_table_layout(job->how->table))
+                            : row_bytes;
+    PSD_TRY(psd_buffer_reset(&channel->body, writes.count * (PSD_KEY_BYTES + sent_bytes) +
                                                  fetches.count * PSD_KEY_BYTES));
     uint8_t *out = channel->body.data;
-    for (size_t i = 0; i < writes.count; i++, out += PSD_KEY_BYTES + row_bytes) {
+    for (size_t i = 0; i < writes.count; i++, out += PSD_KEY_BYTES + sent_bytes) {
         if (i + AHEAD < writes.count)
             psd_prefetch_record(record_of(writes, i + AHEAD), row_bytes);
         const uint8_t *record = record_of(writes, i);
         memcpy(out, &writes.list->keys[writes.items[i]], PSD_KEY_BYTES);
-        memcpy(out + PSD_KEY_BYTES, record, row_bytes);
-        *psd_record_flags(out + PSD_KEY_BYTES, row_bytes) =
-            *psd_record_flags(record, row_bytes) & ~PSD_ROW_DIRTY;
+        memcpy(out + PSD_KEY_BYTES, record, sent_bytes - sizeof(psd_row_tail));
+        psd_row_tail tail = ((const psd_row_tail *)(record + row_bytes))[-1];
+        tail.flags &= ~PSD_ROW_DIRTY;
+        memcpy(out + PSD_KEY_BYTES + sent_bytes - sizeof tail, &tail, sizeof tail);
     }
     for (size_t i = 0; i < fetches.count; i++, out += PSD_KEY_BYTES)
         memcpy(out, &fetches.list->keys[fetches.items[i]], PSD_KEY_BYTES);
-    PsdRequest request = PSD_REQUEST__INIT;
+    PsdRequest request = writes.count ? *job->how : (PsdRequest)PSD_REQUEST__INIT;
     request.table_id = job->table->id;
     request.row_bytes = (uint32_t)row_bytes;
     request.writes = (uint32_t)writes.count;
@@ -161,8 +168,8 @@ int psd_store_open(psd_client *client, uint32_t threads)
     return psd_channels_open(cluster, client->lanes_each, cluster->writer, NULL, &client->lanes);
 }
 
-static int transfer_locked(const psd_table *table, const psd_row_list *writes,
-                           const psd_row_list *fetches, bool *found)
+static int transfer_locked(const psd_table *table, const PsdRequest *how,
+                           const psd_row_list *writes, const psd_row_list *fetches, bool *found)
 {
     psd_client *client = table->client;
     lane_job *jobs = (lane_job *)client->jobs.data;
@@ -173,6 +180,7 @@ static int transfer_locked(const psd_table *table, const psd_row_list *writes,
     for (size_t lane = 0; lane < lanes; lane++)
         jobs[lane] = (lane_job){{PSD_OP__EXCHANGE, 0, 0, build_frame, take_frame},
                                 table,
+                                how,
                                 &client->lanes[lane],
                                 .found = found};
     PSD_TRY(deal(client, writes, true, (uint32_t *)client->routes.data));
@@ -190,21 +198,26 @@ static int transfer_locked(const psd_table *table, const psd_row_list *writes,
     return psd_error_raise(worst);
 }
 
-int psd_store_exchange(void *context, const psd_row_list *writes, const psd_row_list *fetches,
-                       bool *found)
+int psd_store_merge(const psd_table *table, const PsdRequest *how, const psd_row_list *writes,
+                    const psd_row_list *fetches, bool *found)
 {
-    const psd_table *table = context;
     psd_client *client = table->client;
     const psd_row_list none = {0};
     pthread_mutex_lock(&client->transfer_lock);
-    int rc = transfer_locked(table, writes && !client->discarding ? writes : &none,
+    int rc = transfer_locked(table, how, writes && !client->discarding ? writes : &none,
                              fetches ? fetches : &none, found);
     psd_client_note(client, rc);
     pthread_mutex_unlock(&client->transfer_lock);
     return rc;
 }
 
-int psd_store_entries(psd_table *table, const psd_buffer *entries)
+int psd_store_exchange(void *table, const psd_row_list *writes, const psd_row_list *fetches,
+                       bool *found)
+{
+    return psd_store_merge(table, &(PsdRequest)PSD_REQUEST__INIT, writes, fetches, found);
+}
+
+static int put_entries(psd_table *table, const psd_buffer *entries, PsdMerge merge)
 {
     size_t stride = PSD_KEY_BYTES + table->row_bytes;
     size_t count = entries->size / stride;
@@ -220,8 +233,41 @@ int psd_store_entries(psd_table *table, const psd_buffer *entries)
         places[i] = (uint32_t)i;
     }
     table->client->changed = true;
-    psd_row_list writes = {count, keys, places, entries->data + PSD_KEY_BYTES, stride};
-    int rc = psd_store_exchange(table, &writes, NULL, NULL);
+    psd_row_list writes = {count, keys, places, entries->data + PSD_KEY_BYTES, .stride = stride};
+    PsdRequest how = PSD_REQUEST__INIT;
+    how.merge = merge;
+    int rc = psd_store_merge(table, &how, &writes, NULL, NULL);
     psd_buffer_free(&arrays);
     return rc < 0 ? rc : psd_cache_forget(table->cache);
+}
+
+int psd_store_entries(psd_table *table, const psd_buffer *entries)
+{
+    return put_entries(table, entries, PSD_MERGE__REPLACE);
+}
+
+int psd_store_rows(psd_table *table, const psd_rows *rows, PsdMerge merge)
+{
+    const psd_table_spec *spec = &table->spec;
+    const size_t stride = PSD_KEY_BYTES + table->row_bytes;
+    const size_t state_width = psd_state_width(spec);
+    if (rows->count && (!rows->keys || !rows->weights))
+        return psd_fail(PSD_EINVAL, "keys or weights is NULL");
+    PSD_TRY(psd_rows_check(spec, rows));
+    psd_buffer entries = {0};
+    int rc = 0;
+    for (size_t i = 0; i < rows->count && rc == 0;) {
+        rc = psd_buffer_reset(&entries, PSD_MIN(rows->count - i, COMPOSED_BYTES / stride) * stride);
+        for (size_t at = 0; rc == 0 && at < entries.size; at += stride, i++) {
+            memcpy(entries.data + at, &rows->keys[i], PSD_KEY_BYTES);
+            psd_row_compose(spec, rows->weights + i * spec->width,
+                            rows->state ? rows->state + i * state_width : NULL,
+                            (uint32_t)table->client->step + 1,
+                            (float *)(entries.data + at + PSD_KEY_BYTES));
+        }
+        if (rc == 0)
+            rc = put_entries(table, &entries, merge);
+    }
+    psd_buffer_free(&entries);
+    return rc;
 }

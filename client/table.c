@@ -78,6 +78,7 @@ void psd_table_end(psd_table *table)
 {
     psd_cache_table_close(table->cache);
     table->cache = NULL;
+    psd_share_end(table);
 }
 
 /* Makes the table, or its new name, known to every server; with `source`, as a copy of that. */
@@ -116,18 +117,19 @@ static int add(psd_client *client, PsdTable *record, uint64_t source)
     return rc;
 }
 
-static int new_handle(psd_client *client, const PsdTable *record, psd_table **out)
+static int new_handle(psd_client *client, const PsdTable *record, psd_sharing sharing,
+                      psd_table **out)
 {
     psd_table *table = malloc(sizeof *table);
     if (!table)
         return psd_no_memory();
     *table = (psd_table){client->tables, client, .id = record->id,
-                         .constants_lock = PTHREAD_MUTEX_INITIALIZER};
+                         .constants_lock = PTHREAD_MUTEX_INITIALIZER, .sharing = sharing};
     int rc = psd_table_adopt(table, record);
     if (rc == 0) {
         table->row_bytes = psd_row_bytes(psd_table_layout(record));
-        rc = psd_cache_table_open(client->cache, &table->spec,
-                                  (psd_store){psd_store_exchange, table}, &table->cache);
+        rc = psd_cache_table_open(client->cache, &table->spec, psd_share_store(table),
+                                  &table->cache);
     }
     if (rc < 0) {
         psd_buffer_free(&table->constants);
@@ -139,15 +141,17 @@ static int new_handle(psd_client *client, const PsdTable *record, psd_table **ou
 }
 
 static int open_record(psd_client *client, const PsdTable *record, const psd_table_spec *wanted,
-                       psd_table **out)
+                       psd_sharing sharing, psd_table **out)
 {
     psd_table_spec stored;
     PSD_TRY(psd_table_get_spec(record, &stored));
     if (wanted)
         PSD_TRY(psd_spec_match(record->name, &stored, wanted));
     psd_table *table = handle_of(client, record->id);
-    if (!table)
-        PSD_TRY(new_handle(client, record, &table));
+    if (!table) {
+        PSD_TRY(psd_share_check(record->name, &stored, sharing));
+        PSD_TRY(new_handle(client, record, sharing, &table));
+    }
     if (wanted)
         table->spec.optimizer = wanted->optimizer;
     *out = table;
@@ -155,7 +159,7 @@ static int open_record(psd_client *client, const PsdTable *record, const psd_tab
 }
 
 static int open_table(psd_client *client, const char *name, const psd_table_spec *given,
-                      bool must_create, psd_table **table)
+                      bool must_create, psd_sharing sharing, psd_table **table)
 {
     psd_table_spec spec;
     PSD_TRY(psd_require(table));
@@ -169,33 +173,40 @@ static int open_table(psd_client *client, const char *name, const psd_table_spec
     PsdTable *record = NULL;
     int rc = find_record(client, name, &record);
     if (rc == PSD_ENOTFOUND && given && client->cluster.writer) {
+        PSD_TRY(psd_share_check(name, &spec, sharing));
         psd_table_message fresh = {.table = PSD_TABLE__INIT};
         fresh.table.name = (char *)name;
         psd_table_put_spec(&fresh, &spec);
         rc = add(client, &fresh.table, 0);
         if (rc != PSD_EEXIST) /* or else another rank was quicker */
-            return rc < 0 ? rc : open_record(client, &fresh.table, &spec, table);
+            return rc < 0 ? rc : open_record(client, &fresh.table, &spec, sharing, table);
         rc = find_record(client, name, &record);
     }
     if (rc == 0 && must_create)
         rc = psd_fail(PSD_EEXIST, "job \"%s\" has a table \"%s\" already", client->cluster.job,
                       name);
     if (rc == 0)
-        rc = open_record(client, record, given ? &spec : NULL, table);
+        rc = open_record(client, record, given ? &spec : NULL, sharing, table);
     psd_message_free(record);
     return rc;
+}
+
+int psd_table_open_as(psd_client *client, const char *name, const psd_table_spec *spec,
+                      psd_sharing sharing, psd_table **table)
+{
+    return open_table(client, name, spec, false, sharing, table);
 }
 
 int psd_table_open(psd_client *client, const char *name, const psd_table_spec *spec,
                    psd_table **table)
 {
-    PSD_CLIENT_CALL(client, open_table(client, name, spec, false, table));
+    PSD_CLIENT_CALL(client, open_table(client, name, spec, false, client->sharing, table));
 }
 
 int psd_table_create(psd_client *client, const char *name, const psd_table_spec *spec,
                      psd_table **table)
 {
-    PSD_CLIENT_CALL(client, open_table(client, name, spec, true, table));
+    PSD_CLIENT_CALL(client, open_table(client, name, spec, true, client->sharing, table));
 }
 
 static int clone_record(psd_client *client, const PsdTable *source, const char *to, bool with_rows)
@@ -350,10 +361,19 @@ int psd_table_limit_cache(psd_table *table, uint64_t device_rows, uint64_t host_
     PSD_TABLE_CALL(table, psd_cache_limit(table->cache, device_rows, host_rows));
 }
 
+static int read_stats(psd_table *table, psd_stats *stats)
+{
+    PSD_TRY(psd_cache_stats(table->cache, stats));
+    stats->host_bytes += table->base_bytes;
+    stats->host_budget_bytes += table->client->base_budget;
+    stats->client_host_bytes += table->client->base_bytes;
+    return 0;
+}
+
 int psd_table_stats(psd_table *table, psd_stats *stats)
 {
     PSD_TRY(psd_check_size(stats));
-    PSD_IN_TURN(psd_table_check_handle(table), table->client, psd_cache_stats(table->cache, stats));
+    PSD_IN_TURN(psd_table_check_handle(table), table->client, read_stats(table, stats));
 }
 
 int psd_table_count(psd_client *client, uint64_t table, uint64_t *rows, uint64_t *bytes)

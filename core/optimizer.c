@@ -47,3 +47,10 @@ int psd_rule_of(const psd_table_spec *spec, const psd_optimizer *optimizer, uint
     };
     return 0;
 }
+
+void psd_rule_keep_sums(psd_rule *rule)
+{
+    rule->counts = rule->kind == PSD_CTR ? PSD_CTR_SCALAR : 0;
+    rule->row_floats = psd_row_floats(psd_layout_of(rule->kind, rule->width));
+    rule->kind = PSD_SUMS;
+}

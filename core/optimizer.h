@@ -14,6 +14,10 @@
 
 #include "core/initial.h"
 
+/* No table has this kind. Its update replaces a cached row with what a server needs to run the real
+ * one: the summed gradient in place of the weights, the slot id as the step, the uses as SEEN. */
+#define PSD_SUMS ((psd_optimizer_kind)(PSD_CTR + 1))
+
 typedef struct psd_ctr_rule {
     float rate, initial_g2sum, min, max;
 } psd_ctr_rule;
@@ -28,6 +32,7 @@ typedef struct psd_rule {
     float nonclick_weight, click_weight, threshold, vector_range;
     psd_ctr_rule scalar, vector;
     uint64_t seed;
+    uint32_t counts, row_floats; /* for PSD_SUMS: unscaled columns, and where the tail is */
 } psd_rule;
 
 #ifdef __cplusplus
@@ -37,6 +42,8 @@ extern "C" {
 /* `push_number` counts from 1. Refuses options that the optimizer needs and lacks, or ignores. */
 int psd_rule_of(const psd_table_spec *spec, const psd_optimizer *optimizer, uint64_t push_number,
                 uint64_t step, const psd_push_options *options, psd_rule *rule);
+
+void psd_rule_keep_sums(psd_rule *rule);
 
 #ifdef __cplusplus
 }
@@ -73,7 +80,14 @@ PSD_INLINE uint32_t psd_moments_of(psd_optimizer_kind kind)
 PSD_INLINE float psd_rule_gradient(psd_optimizer_kind kind, const psd_rule *rule, uint32_t column,
                                    float sum)
 {
+    if (kind == PSD_SUMS && column < rule->counts)
+        return sum;
     return kind == PSD_CTR && column < PSD_CTR_SCALAR ? sum : sum * rule->scale;
+}
+
+PSD_INLINE bool psd_needs_slot(psd_optimizer_kind kind)
+{
+    return kind == PSD_CTR || kind == PSD_SUMS;
 }
 
 PSD_INLINE float psd_rule_square(psd_optimizer_kind kind, uint32_t column, float gradient)
@@ -152,6 +166,12 @@ PSD_INLINE bool psd_visit_decide(psd_optimizer_kind kind, const psd_rule *rule,
         squares += sums->head[column] * sums->head[column];
     if (!(squares <= FLT_MAX))
         return false;
+    if (kind == PSD_SUMS) {
+        visit->flags = PSD_ROW_DIRTY | PSD_MIN(sums->uses, PSD_ROW_SEEN);
+        visit->slot = (float)sums->slot_id;
+        visit->learns = true;
+        return true;
+    }
     uint32_t seen = (visit->flags & PSD_ROW_SEEN) + sums->uses;
     visit->learns = visit->flags & PSD_ROW_EXISTS || seen >= rule->admit_after;
     visit->flags = PSD_ROW_DIRTY | (visit->learns ? PSD_ROW_EXISTS : seen);
@@ -161,6 +181,11 @@ PSD_INLINE bool psd_visit_decide(psd_optimizer_kind kind, const psd_rule *rule,
         visit->rate /= sqrtf(visit->accumulator) + rule->epsilon;
     }
     return !(visit->learns && kind == PSD_CTR) || psd_ctr_decide(rule, sums, visit);
+}
+
+PSD_INLINE float psd_ctr_created(const psd_rule *rule, uint64_t sequence, uint32_t column)
+{
+    return rule->vector_range * (1 - psd_fraction(psd_draw(sequence, column)));
 }
 
 PSD_INLINE float psd_ctr_element(const psd_rule *rule, const psd_visit *visit, uint32_t column,
@@ -173,7 +198,7 @@ PSD_INLINE float psd_ctr_element(const psd_rule *rule, const psd_visit *visit, u
     if (column == PSD_CTR_SCALAR)
         return visit->scalar;
     if (visit->creates_vector)
-        return rule->vector_range * (1 - psd_fraction(psd_draw(visit->sequence, column)));
+        return psd_ctr_created(rule, visit->sequence, column);
     if (!visit->has_vector || visit->shows <= 0)
         return weight;
     return psd_ctr_clamp(&rule->vector, weight + visit->rate * (gradient / visit->shows));
@@ -184,8 +209,9 @@ PSD_INLINE void psd_visit_element(psd_optimizer_kind kind, const psd_rule *rule,
                                   const psd_visit *visit, uint32_t column, float gradient,
                                   float *weight, float *first, float *second)
 {
-    if (kind == PSD_CTR) {
-        *weight = psd_ctr_element(rule, visit, column, gradient, *weight);
+    if (kind == PSD_CTR || kind == PSD_SUMS) {
+        *weight =
+            kind == PSD_SUMS ? gradient : psd_ctr_element(rule, visit, column, gradient, *weight);
         return;
     }
     float direction = gradient;
@@ -205,7 +231,9 @@ PSD_INLINE void psd_visit_store(psd_optimizer_kind kind, const psd_rule *rule,
 {
     float *state = row + rule->width;
     psd_row_tail *tail = psd_row_tail_of(psd_layout_of(kind, rule->width), row);
-    tail->step = rule->step;
+    if (kind == PSD_SUMS)
+        tail = (psd_row_tail *)(row + rule->row_floats);
+    tail->step = kind == PSD_SUMS ? (uint32_t)(int32_t)visit->slot : rule->step;
     tail->flags = visit->flags;
     if (kind == PSD_ROWWISE_ADAGRAD)
         state[0] = visit->accumulator;
@@ -254,6 +282,25 @@ PSD_INLINE bool psd_row_update(psd_optimizer_kind kind, const psd_rule *rule, ps
                           first + column, second + column);
     psd_visit_store(kind, rule, &visit, row);
     return true;
+}
+
+/* The same, with a loop compiled for each kind. */
+PSD_INLINE bool psd_rule_apply(const psd_rule *rule, psd_sums *sums, float *sum, float *row)
+{
+    switch (rule->kind) {
+    case PSD_SGD:
+        return psd_row_update(PSD_SGD, rule, sums, sum, row);
+    case PSD_ADAGRAD:
+        return psd_row_update(PSD_ADAGRAD, rule, sums, sum, row);
+    case PSD_ROWWISE_ADAGRAD:
+        return psd_row_update(PSD_ROWWISE_ADAGRAD, rule, sums, sum, row);
+    case PSD_ADAM:
+        return psd_row_update(PSD_ADAM, rule, sums, sum, row);
+    case PSD_CTR:
+        return psd_row_update(PSD_CTR, rule, sums, sum, row);
+    default:
+        return psd_row_update(PSD_SUMS, rule, sums, sum, row);
+    }
 }
 
 #endif

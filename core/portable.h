@@ -92,4 +92,12 @@ PSD_INLINE uint32_t psd_atomic_cas(uint32_t *word, uint32_t expected, uint32_t d
 #endif
 }
 
+/* Sanitizers cannot instrument the resolver that picks a clone. Clones give the same bits. */
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) &&                 \
+    !defined(__SANITIZE_ADDRESS__)
+#define PSD_VECTORISED __attribute__((target_clones("avx2", "default")))
+#else
+#define PSD_VECTORISED
+#endif
+
 #endif

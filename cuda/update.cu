@@ -171,7 +171,7 @@ template <psd_optimizer_kind KIND, uint32_t WIDTH> struct group {
 #pragma unroll
         for (uint32_t other = lanes / 2; other; other /= 2)
             sums.squares += __shfl_xor_sync(mask, sums.squares, other);
-        if (KIND == PSD_CTR) {
+        if (psd_needs_slot(KIND)) {
             float scale;
             for (uint32_t i = 0; i < PSD_CTR_VECTOR; i++)
                 sums.head[i] = __shfl_sync(mask, head.at[i], 0, lanes);
@@ -289,9 +289,9 @@ static int update(psd_backend *backend, const psd_pass *from, const psd_rule *ru
     uint32_t tile = PSD_WARP;
     while (tile > PSD_WARP >> pass.lane_bits && uses / tile < LEAST_TILES)
         tile /= 2;
-    decltype(&kernel_for<PSD_SGD>) kinds[] = {kernel_for<PSD_SGD>, kernel_for<PSD_ADAGRAD>,
-                                              kernel_for<PSD_ROWWISE_ADAGRAD>, kernel_for<PSD_ADAM>,
-                                              kernel_for<PSD_CTR>};
+    decltype(&kernel_for<PSD_SGD>) kinds[] = {
+        kernel_for<PSD_SGD>,  kernel_for<PSD_ADAGRAD>, kernel_for<PSD_ROWWISE_ADAGRAD>,
+        kernel_for<PSD_ADAM>, kernel_for<PSD_CTR>,     kernel_for<PSD_SUMS>};
     return psd_launch_grid(backend, from->stream, psd_div_up(uses, tile * WARPS), PSD_PASS_BLOCK,
                            kinds[rule->kind](&pass), pass, *rule, uses, tile,
                            (unsigned long long *)skipped);

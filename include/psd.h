@@ -81,6 +81,10 @@ PSD_API const char *psd_version(void);
 typedef enum psd_mode {
     PSD_MODE_EXCLUSIVE, /* the only writer of its slice: exact and cached */
     PSD_MODE_READ_ONLY, /* evaluation and serving */
+    /* Any number of trainers may write the same keys in the next three; see docs/sharing.md. */
+    PSD_MODE_SHARED,      /* cached: the servers add up the trainers' changes */
+    PSD_MODE_DIRECT,      /* uncached: the servers run the optimizer on each push as it arrives */
+    PSD_MODE_SYNCHRONOUS, /* the same, but on the sum of all ranks' pushes, at psd_step */
 } psd_mode;
 
 typedef struct psd_options {
@@ -91,7 +95,7 @@ typedef struct psd_options {
     const char *job;    /* default "default" */
     const char *device; /* "cpu", "cuda:N" or "auto" (the default) */
     psd_mode mode;
-    uint32_t rank, ranks; /* this client owns slice `rank` of `ranks`; default 0 of 1 */
+    uint32_t rank, ranks; /* its slice, or its turn in a synchronous sum; default 0 of 1 */
     uint32_t local_ranks; /* clients on this machine, which divide the default host budget */
 
     /* Budgets for all tables together. They cover rows, indexes and scratch. */
@@ -114,16 +118,26 @@ typedef struct psd_options {
      * and must not call the library. */
     bool (*interrupted)(void *context);
     void *interrupted_context;
+
+    /* Shared: a change reaches the servers, and a cached row is read anew, within this many of the
+     * client's steps; default 4. */
+    uint32_t staleness;
+
+    /* Live: a row is read from the servers at most this long before its pull or get; default 1
+     * second, or PSD_NEVER. */
+    uint32_t max_age_ms;
 } psd_options;
 
 PSD_API int psd_open(const psd_options *options, psd_client **client);
 
 /* A writer flushes, and the last rank to close makes a checkpoint if anything has changed. If that
  * holds pushes made after the last psd_step, or ranks at different steps, stepping on from it takes
- * a warm start. Frees the client and its tables even on failure. */
+ * a warm start. A trainer that shares its job makes its own. Frees the client and its tables even
+ * on failure. */
 PSD_API int psd_close(psd_client *client);
 
-/* Closes without saving: the job goes back to its last checkpoint. */
+/* Closes without saving: the job goes back to its last checkpoint, unless other shared or direct
+ * trainers go on. */
 PSD_API void psd_abandon(psd_client *client);
 
 /* "cpu" or "cuda:N". */
@@ -309,6 +323,11 @@ PSD_API int psd_release(psd_table *table, psd_ticket ticket);
  * checkpoint of this step. Repeating the last step number only replaces the state. */
 PSD_API int psd_step(psd_client *client, uint64_t step, const void *state, size_t state_bytes);
 
+/* For a synchronous rank that has run out of batches: the others step on without it. Returns once
+ * all have called it or closed, at the step that they reached; its deadline is for each of their
+ * steps. A shared trainer sends its changes and empties its caches. Others do nothing. */
+PSD_API int psd_finish_pass(psd_client *client);
+
 /* The last complete step and its state; after psd_open, those of the checkpoint that the job
  * stands at. The state lives until the next psd_step. Any output may be NULL. */
 PSD_API int psd_last_step(psd_client *client, uint64_t *step, const void **state,
@@ -347,10 +366,36 @@ PSD_API void psd_scan_close(psd_scan *scan);
 /* A hash of all keys, weights and state that depends on neither order nor sharding. */
 PSD_API int psd_digest(psd_table *table, uint64_t *digest, uint64_t *rows);
 
+/* ---- Dense parameters: arrays of floats, stored in chunks as the rows of a table ---- */
+
+#define PSD_DENSE_CHUNK 1024 /* floats in a row; a shorter array is one row */
+
+typedef struct psd_dense_spec {
+    size_t size;
+    size_t count;            /* floats, at most 2^32 */
+    psd_optimizer optimizer; /* SGD, Adagrad or Adam */
+    const float *initial;    /* in host memory, for chunks that do not exist yet; default zeros */
+
+    /* For a shared or direct client: 0 has the servers run the optimizer on each push. Otherwise it
+     * runs here, and the changes are sent every so many steps. */
+    uint32_t send_every;
+} psd_dense_spec;
+
+/* Opens the array, which a writer creates if absent. An exclusive client must be the only rank. */
+PSD_API int psd_dense_open(psd_client *client, const char *name, const psd_dense_spec *spec,
+                           psd_table **table);
+
+/* `values` and `gradient` are `count` floats in device memory. Both calls may wait for the stream.
+ * Each array is pushed by itself, as soon as its gradient is ready. `options` may be NULL. */
+PSD_API int psd_dense_pull(psd_table *table, float *values, psd_stream stream);
+PSD_API int psd_dense_push(psd_table *table, const float *gradient, const psd_push_options *options,
+                           psd_stream stream);
+
 /* ---- Checkpoints ---- */
 
-/* Saves the whole job as of the last psd_step, and returns once it is durable. Every rank calls
- * it, before any further push. A named checkpoint stays until it is dropped; `name` may be NULL. */
+/* Saves the whole job as of the last psd_step, and returns once it is durable. Every exclusive
+ * rank calls it, before any further push; in the other modes, any one trainer does.
+ * A named checkpoint stays until it is dropped; `name` may be NULL. */
 PSD_API int psd_checkpoint(psd_client *client, const char *name);
 
 /* The same in two halves. Training may go on after the first, while the disks write. The second

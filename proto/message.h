@@ -58,6 +58,14 @@ PSD_INLINE psd_layout psd_table_layout(const PsdTable *table)
     return psd_layout_of((psd_optimizer_kind)table->optimizer, table->width);
 }
 
+/* The size of a written record. A gradient has no state. */
+PSD_INLINE uint32_t psd_written_bytes(PsdMerge merge, psd_layout layout)
+{
+    if (merge == PSD_MERGE__UPDATE || merge == PSD_MERGE__STAGE)
+        layout.state_width = 0;
+    return psd_row_bytes(layout);
+}
+
 /* NULL if absent. */
 PsdTable *psd_table_by_id(PsdTable *const *tables, size_t count, uint64_t id);
 PsdTable *psd_table_by_name(PsdTable *const *tables, size_t count, const char *name);

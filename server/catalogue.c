@@ -60,6 +60,9 @@ int psd_serve_drop(psd_call *call)
     PsdLedger *ledger;
     PsdLease *lease;
     PSD_TRY(psd_lease_of(call, &ledger, &lease));
+    const PsdLease *leader = ledger->draft ? psd_lease_find(ledger, ledger->leader) : NULL;
+    if (leader && leader->phase == PSD_PHASE__ARRIVED)
+        return psd_fail(PSD_EBUSY, "%s is cutting a checkpoint; try again", leader->who);
     lease->changed = true;
     for (size_t i = ledger->n_tables; i--;)
         if (ledger->tables[i]->id == call->request->table_id)

@@ -103,7 +103,7 @@ static int check_sequence(const psd_call *call)
     const PsdStream *stream = call->session->stream;
     if (stream->connection != call->session->connection)
         return psd_fail(PSD_ENETWORK, "another connection has taken this one's place");
-    if (call->request->sequence > stream->sequence + 1)
+    if (call->request->sequence > stream->sequence + 1 || stream->torn)
         return psd_fail(PSD_EPROTOCOL, "an earlier write has failed");
     return call->request->sequence > stream->sequence;
 }
@@ -122,12 +122,13 @@ static int write_entries(psd_call *call, psd_rowset *set)
     int rc = check_sequence(call);
     if (rc <= 0)
         return rc;
+    psd_layout layout = psd_table_layout(psd_rowset_table(set));
     PSD_TRY(psd_key_order_sort(&session->order, call->frame->payload,
-                               PSD_KEY_BYTES + request->row_bytes, request->writes, session->first,
-                               session->end));
+                               PSD_KEY_BYTES + psd_written_bytes(request->merge, layout),
+                               request->writes, session->first, session->end));
     if (session->job->pristine)
         session->job->pristine = 0;
-    rc = psd_rowset_write(set, &session->order);
+    rc = request->merge ? psd_merge(call, set) : psd_rowset_write(set, &session->order);
     if (rc == PSD_EFULL)
         call->server->counters.refused_writes++;
     PSD_TRY(rc);
@@ -165,7 +166,9 @@ static int exchange(psd_call *call, source from)
 {
     const PsdRequest *request = call->request;
     uint64_t row_bytes = psd_row_bytes(psd_table_layout(from.table));
-    uint64_t written = request->writes * (PSD_KEY_BYTES + row_bytes);
+    uint64_t written =
+        request->writes *
+        (PSD_KEY_BYTES + psd_written_bytes(request->merge, psd_table_layout(from.table)));
     if (request->row_bytes != row_bytes || request->fetches * row_bytes > PSD_MAX_PAYLOAD_BYTES ||
         call->frame->payload_bytes != written + request->fetches * PSD_KEY_BYTES)
         return psd_fail(PSD_EPROTOCOL, "a request's rows do not fit their table or their frame");
@@ -178,13 +181,20 @@ static int exchange(psd_call *call, source from)
     return request->fetches ? fetch_records(call, from.set, call->frame->payload + written) : 0;
 }
 
+static bool writes_must_wait(const psd_call *call)
+{
+    const psd_job *job = call->session->job;
+    uint64_t held_until_ns = job ? job->held_until_ns : 0;
+    return rescue_buffer_full(&call->server->memory) ||
+           (held_until_ns && psd_now_ns() < held_until_ns);
+}
+
 int psd_serve_exchange(psd_call *call)
 {
-    psd_server *server = call->server;
-    if (call->request->writes && rescue_buffer_full(&server->memory)) {
+    if (call->request->writes && writes_must_wait(call)) {
         if (!call->may_block)
             return PSD_WOULD_BLOCK;
-        while (rescue_buffer_full(&server->memory))
+        while (writes_must_wait(call))
             uv_sleep(1);
     }
     return with_source(call, exchange);

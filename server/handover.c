@@ -25,6 +25,9 @@ static int hand_over_job(psd_job *job, PsdHandover *handover)
     image.epoch = job->epoch;
     image.streams = job->streams;
     image.n_streams = job->n_streams;
+    image.stages = job->stages;
+    image.n_stages = job->n_stages;
+    image.applied = job->applied;
     image.saved = &asked;
     return PSD_APPEND(handover, jobs, &image);
 }
@@ -60,6 +63,9 @@ static int resume_job(psd_server *server, PsdJobImage *image)
         image->streams[i]->connection = 0;
         PSD_TRY(PSD_APPEND(job, streams, image->streams[i]));
     }
+    for (size_t i = 0; i < image->n_stages; i++)
+        PSD_TRY(psd_stage_add(job, image->stages[i]));
+    job->applied = image->applied;
     if (image->saved) {
         job->saved = *image->saved;
         job->saved.base = ((PsdPart)PSD_PART__INIT).base;

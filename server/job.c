@@ -43,6 +43,7 @@ static int add_locked(psd_server *server, const char *name, psd_job **out)
     pthread_rwlockattr_setkind_np(&kind, PTHREAD_RWLOCK_PREFER_WRITER_NONRECURSIVE_NP);
     pthread_rwlock_init(&job->gate, &kind);
     pthread_mutex_init(&job->control, NULL);
+    pthread_mutex_init(&job->stage_lock, NULL);
     server->job_count++;
     *out = server->jobs = job;
     return 0;
@@ -81,7 +82,9 @@ static void fence_off(psd_job *job, uint64_t fence)
 {
     job->fence = fence;
     job->epoch = 0;
+    job->applied = 0;
     PSD_CLEAR(job, streams);
+    psd_stages_clear(job);
     job->cancel = true;
     psd_save_join(job);
     job->cancel = false;
@@ -96,6 +99,7 @@ void psd_jobs_free(psd_server *server)
         free(job->sets);
         pthread_rwlock_destroy(&job->gate);
         pthread_mutex_destroy(&job->control);
+        pthread_mutex_destroy(&job->stage_lock);
         free(job);
     }
 }

@@ -23,6 +23,13 @@ struct psd_job {
     size_t set_count;
     PsdStream **streams;
     size_t n_streams;
+    uint64_t applied; /* the last synchronous step's meeting */
+
+    pthread_mutex_t stage_lock; /* taken with the gate shared */
+    PsdStage **stages;          /* by rank, and then by arrival */
+    size_t n_stages;
+
+    _Atomic uint64_t held_until_ns; /* writes wait, for a cut */
 
     /* The fingerprint of `image` while the rows equal it. A writer zeroes it before it writes. */
     _Atomic uint64_t pristine;
@@ -64,6 +71,13 @@ int psd_image_open_safely(psd_server *server, const PsdCommit *commit, uint32_t 
 /* Loads partitions first up to end on several threads. */
 int psd_rowset_load_all(psd_server *server, const psd_image *image, const PsdTable *table,
                         uint32_t first, uint32_t end, psd_rowset **set);
+
+/* ---- merge.c. All need the gate. ---- */
+
+/* Merges the request's entries, which are in the session's order. */
+int psd_merge(psd_call *call, psd_rowset *set);
+int psd_stage_add(psd_job *job, const PsdStage *stage);
+void psd_stages_clear(psd_job *job);
 
 /* ---- save.c. Both need `control`. ---- */
 

@@ -1,13 +1,14 @@
 #include "server/ledger.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "core/hash.h"
 
 /* The lease of a client whose connection has closed, and not just gone quiet. */
 #define HUNG_UP_MS 1000
-#define MAX_READERS 4096
+#define MAX_CLIENTS 4096
 
 PsdLease *psd_writer(const PsdLedger *ledger, size_t at)
 {
@@ -68,8 +69,9 @@ int psd_lease_of(const psd_call *call, PsdLedger **ledger, PsdLease **lease)
     *ledger = psd_ledger_find(call->server, request->job);
     *lease = psd_lease_find(*ledger, request->client);
     if (!*lease || !(*lease)->writer || (*ledger)->epoch != request->epoch)
-        return psd_fail(PSD_ESTALE, "job \"%s\" was taken over, or went back to a checkpoint",
-                        request->job);
+        return psd_fail(PSD_ESTALE, "job \"%s\" was taken over, or went back to a checkpoint%s",
+                        request->job,
+                        *ledger && (*ledger)->epoch == request->epoch ? (*ledger)->cause : "");
     (*lease)->heard_ns = psd_now_ns();
     return 0;
 }
@@ -116,6 +118,42 @@ void psd_ledger_reset(psd_server *server, PsdLedger *ledger)
     psd_ledger_drop_draft(server, ledger);
 }
 
+void psd_ledger_break(psd_server *server, PsdLedger *ledger, const PsdLease *rank, const char *how)
+{
+    char cause[PSD_ERROR_BYTES];
+    (void)snprintf(cause, sizeof cause, ": rank %u, %s, %s", rank->rank, rank->who, how);
+    psd_log(server, PSD_LOG_INFO, "job \"%s\"%s", ledger->job, cause);
+    (void)psd_string_set(&ledger->cause, cause);
+    psd_ledger_reset(server, ledger);
+}
+
+static void drop_loose(psd_server *server, PsdLedger *ledger, const PsdLease *lease)
+{
+    if (ledger->draft && ledger->leader == lease->client)
+        psd_ledger_drop_draft(server, ledger);
+    remove_lease(ledger, lease);
+    PSD_FOR_WRITERS (other, ledger)
+        other->changed = true;
+}
+
+void psd_ledger_sweep(psd_server *server, PsdLedger *ledger, PsdLease *caller)
+{
+    for (size_t i = ledger->n_leases; i--;) {
+        const PsdLease *lease = ledger->leases[i];
+        bool leading = ledger->draft && ledger->leader == lease->client;
+        if (lease == caller || !psd_lease_is_loose(lease))
+            continue;
+        if (psd_lease_expired(server, ledger, lease)) {
+            psd_log(server, PSD_LOG_WARNING, "job \"%s\" goes on without %s", ledger->job,
+                    lease->who);
+            drop_loose(server, ledger, lease);
+        } else if (lease->closed && !leading &&
+                   (psd_now_ns() - lease->heard_ns) / PSD_NS_PER_MS > server->lease_ms) {
+            remove_lease(ledger, lease); /* it will not repeat its last request now */
+        }
+    }
+}
+
 static void forget_lost_readers(psd_server *server, PsdLedger *ledger)
 {
     for (size_t i = ledger->n_leases; i--;)
@@ -123,12 +161,17 @@ static void forget_lost_readers(psd_server *server, PsdLedger *ledger)
             PSD_REMOVE(ledger, leases, i);
 }
 
+/* One whose loss leaves the run without a future. */
 static const PsdLease *lost_writer(psd_server *server, const PsdLedger *ledger)
 {
-    PSD_FOR_WRITERS (lease, ledger)
+    const PsdLease *lost = NULL;
+    PSD_FOR_WRITERS (lease, ledger) {
         if (psd_lease_expired(server, ledger, lease))
-            return lease;
-    return NULL;
+            lost = lost ? lost : lease;
+        else if (psd_lease_is_loose(lease) && !lease->closed)
+            return NULL;
+    }
+    return lost;
 }
 
 PsdTable **psd_ledger_tables(psd_server *server, const PsdLedger *ledger, size_t *count)
@@ -195,6 +238,7 @@ static int add_lease(psd_call *call, PsdLedger *ledger, PsdLease lease)
     lease.client = call->request->client;
     lease.who = asked->who;
     lease.writer = asked->writer;
+    lease.mode = asked->writer ? asked->mode : 0;
     lease.rank = asked->rank;
     lease.ranks = asked->ranks;
     lease.interval_ms = asked->interval_ms;
@@ -230,8 +274,8 @@ static int join_reader(psd_call *call)
     forget_lost_readers(server, ledger);
     if (psd_lease_find(ledger, request->client))
         return 0;
-    if (ledger->n_leases >= MAX_READERS)
-        return psd_fail(PSD_EBUSY, "the job has its limit of %d clients", MAX_READERS);
+    if (ledger->n_leases >= MAX_CLIENTS)
+        return psd_fail(PSD_EBUSY, "the job has its limit of %d clients", MAX_CLIENTS);
     PsdLease lease = PSD_LEASE__INIT;
     lease.pinned = commit->n_parts ? commit->parts[0]->id : 0;
     return add_lease(call, ledger, lease);
@@ -241,6 +285,8 @@ static void take_over_if_broken(psd_call *call, PsdLedger *ledger)
 {
     psd_server *server = call->server;
     const PsdLease *lost = lost_writer(server, ledger);
+    if (lost && psd_lease_is_loose(lost) && psd_lease_is_loose(call->request->lease))
+        lost = NULL;
     if (!lost && (!psd_writer(ledger, 0) || same_boots(ledger, call->request)))
         return;
     psd_log(server, PSD_LOG_WARNING, "job \"%s\" goes back to its last checkpoint: %s was lost",
@@ -255,7 +301,13 @@ static int check_vacant(psd_call *call, const PsdLedger *ledger)
     PSD_FOR_WRITERS (lease, ledger) {
         bool leading = ledger->draft && ledger->leader == lease->client;
         bool clashes = lease->rank == asked->rank || lease->ranks != asked->ranks;
-        if (lease->client == call->request->client || !(leading || (clashes && !lease->closed)))
+        if (psd_lease_is_loose(lease) && psd_lease_is_loose(asked))
+            continue;
+        clashes |= lease->mode != asked->mode;
+        /* A synchronous rank cannot come back in the middle of the others' step. */
+        bool gone =
+            lease->closed && (lease->mode != PSD_MODE_SYNCHRONOUS || lease->mode != asked->mode);
+        if (lease->client == call->request->client || !(leading || (clashes && !gone)))
             continue;
         /* A joiner waits for a holder that is closing, or that it does not see renew its lease. */
         call->reply.holder_heard_ns = clashes && !lease->closed ? lease->heard_ns : 0;
@@ -269,6 +321,8 @@ static int begin_run(psd_call *call, PsdLedger *ledger, const PsdCommit *head)
     PSD_CLEAR(ledger, tables);
     for (size_t i = 0; i < head->n_tables; i++)
         PSD_TRY(PSD_APPEND(ledger, tables, head->tables[i]));
+    PSD_TRY(psd_string_set(&ledger->cause, ""));
+    ledger->meetings = ledger->passes = ledger->step = 0;
     ledger->epoch = psd_clock_next(call->server);
     ledger->cut_ns = psd_now_ns();
     return psd_numbers_set(&ledger->boots, &ledger->n_boots, call->request->ids,
@@ -297,7 +351,11 @@ static int join_writer(psd_call *call)
     PsdLease lease = PSD_LEASE__INIT;
     const PsdLease *before = NULL;
     PSD_FOR_WRITERS (other, ledger)
-        before = other->rank == request->lease->rank ? other : before;
+        if (psd_lease_is_loose(other) ? other->client == request->client
+                                      : other->rank == request->lease->rank)
+            before = other;
+    if (!before && ledger->n_leases >= MAX_CLIENTS)
+        return psd_fail(PSD_EFULL, "the job has its limit of %d clients", MAX_CLIENTS);
     if (before && before->sequence) {
         lease = *before;
         lease.closed = false;
@@ -310,6 +368,7 @@ static int join_writer(psd_call *call)
     }
     PSD_TRY(add_lease(call, ledger, lease));
     remove_lease(ledger, before);
+    psd_ledger_sweep(server, ledger, psd_lease_find(ledger, request->client));
     psd_log(server, PSD_LOG_INFO, "job \"%s\": %s is rank %u of %u, at step %" PRIu64, ledger->job,
             request->lease->who, request->lease->rank, request->lease->ranks, call->reply.step);
     return 0;
@@ -318,10 +377,21 @@ static int join_writer(psd_call *call)
 int psd_serve_join(psd_call *call)
 {
     const PsdLease *asked = call->request->lease;
-    if (!asked || asked->rank >= asked->ranks || asked->ranks > PSD_PARTITIONS)
-        return psd_fail(PSD_EPROTOCOL, "a client did not give its rank");
+    if (!asked || asked->rank >= asked->ranks || asked->ranks > PSD_PARTITIONS ||
+        asked->mode > PSD_MODE_SYNCHRONOUS || (asked->writer && asked->mode == PSD_MODE_READ_ONLY))
+        return psd_fail(PSD_EPROTOCOL, "a client did not give its rank and mode");
     PSD_TRY(psd_name_check("client", asked->who));
     return asked->writer ? join_writer(call) : join_reader(call);
+}
+
+static bool goes_on_without(psd_server *server, const PsdLedger *ledger, const PsdLease *leaver)
+{
+    PSD_FOR_WRITERS (lease, ledger)
+        if (lease != leaver && psd_lease_is_loose(lease) &&
+            !psd_lease_expired(server, ledger, lease) &&
+            (!lease->closed || (ledger->draft && ledger->leader == lease->client)))
+            return true;
+    return false;
 }
 
 int psd_serve_leave(psd_call *call)
@@ -332,10 +402,12 @@ int psd_serve_leave(psd_call *call)
         remove_lease(ledger, lease);
     } else if (lease) {
         PSD_TRY(psd_check_role(call->session, PSD_ROLE_WRITE));
-        psd_log(call->server, PSD_LOG_INFO, "job \"%s\": %s left without saving", ledger->job,
-                lease->who);
-        psd_ledger_reset(call->server, ledger);
+        if (goes_on_without(call->server, ledger, lease))
+            drop_loose(call->server, ledger, lease);
+        else
+            psd_ledger_break(call->server, ledger, lease, "left without saving");
     }
+    call->reply.running = ledger && psd_writer(ledger, 0) && ledger->epoch == call->request->epoch;
     return 0;
 }
 

@@ -21,6 +21,19 @@ int psd_ledgers_load_locked(psd_server *server);
 PsdLedger *psd_ledger_find(const psd_server *server, const char *job);
 int psd_ledger_get(psd_server *server, const char *job, PsdLedger **ledger);
 
+/* Shared and direct trainers come and go, and a run lasts as long as any of them does. */
+static inline bool psd_lease_is_loose(const PsdLease *lease)
+{
+    return lease->mode == PSD_MODE_SHARED || lease->mode == PSD_MODE_DIRECT;
+}
+
+/* Removes the loose leases that have expired, but not `caller`'s. What their holders sent stays,
+ * and is the caller's to save. */
+void psd_ledger_sweep(psd_server *server, PsdLedger *ledger, PsdLease *caller);
+
+/* Ends a run that has lost a rank, and has the others told so. */
+void psd_ledger_break(psd_server *server, PsdLedger *ledger, const PsdLease *rank, const char *how);
+
 PsdLease *psd_lease_find(const PsdLedger *ledger, uint64_t client);
 
 /* The caller's lease for writing, or PSD_ESTALE. */

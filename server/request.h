@@ -66,11 +66,12 @@ void psd_session_end(psd_session *session);
 psd_handler psd_serve_bind, psd_serve_exchange, psd_serve_scan, psd_serve_count, psd_serve_shrink;
 /* job.c */
 psd_handler psd_serve_load, psd_serve_discard, psd_serve_declare, psd_serve_undeclare;
-/* save.c, upkeep.c */
-psd_handler psd_serve_cut, psd_serve_saved, psd_serve_settle, psd_serve_verify;
+/* merge.c, save.c, upkeep.c */
+psd_handler psd_serve_apply, psd_serve_hold, psd_serve_cut, psd_serve_saved, psd_serve_settle,
+    psd_serve_verify;
 
-/* The rest hold ledger_lock. ledger.c, catalogue.c, round.c and history.c */
-psd_handler psd_serve_join, psd_serve_leave, psd_serve_jobs;
+/* The rest hold ledger_lock. ledger.c, meeting.c, catalogue.c, round.c and history.c */
+psd_handler psd_serve_meet, psd_serve_join, psd_serve_leave, psd_serve_jobs;
 psd_handler psd_serve_catalogue, psd_serve_create, psd_serve_rename, psd_serve_drop;
 psd_handler psd_serve_beat, psd_serve_arrive, psd_serve_await, psd_serve_report, psd_serve_commit;
 psd_handler psd_serve_lookup, psd_serve_checkpoints, psd_serve_restore, psd_serve_fork,

@@ -5,7 +5,10 @@
  * counts as arrived.
  *
  * An automatic checkpoint starts as a plan, announced in the replies to heartbeats. Each rank bids
- * a step that it has not reached, and waits there until it knows the target, the highest bid. */
+ * a step that it has not reached, and waits there until it knows the target, the highest bid.
+ *
+ * In the other modes a trainer waits for nobody: it leads a round of its own, with its step and its
+ * state, and a plan goes to the first that comes for it. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -45,8 +48,9 @@ static void plan(psd_server *server, PsdLedger *ledger)
 {
     census c = count_writers(ledger);
     uint32_t interval_ms = psd_writer(ledger, 0)->interval_ms;
-    if (!ledger->plan && !ledger->draft && c.stepped == c.ranks && !c.closed && !c.waiting &&
-        interval_ms != PSD_NEVER &&
+    bool ready =
+        psd_writer(ledger, 0)->mode ? c.stepped : c.stepped == c.ranks && !c.closed && !c.waiting;
+    if (!ledger->plan && !ledger->draft && ready && interval_ms != PSD_NEVER &&
         (psd_now_ns() - ledger->cut_ns) / PSD_NS_PER_MS >= interval_ms) {
         ledger->plan = psd_clock_next(server);
         PSD_FOR_WRITERS (lease, ledger)
@@ -74,11 +78,13 @@ int psd_serve_beat(psd_call *call)
     call->reply.lease_ms = call->server->lease_ms;
     if (!lease->writer || lease->closed)
         return 0;
-    if (lease->phase != PSD_PHASE__ARRIVED)
+    if (lease->phase != PSD_PHASE__ARRIVED && lease->meetings <= ledger->meetings)
         lease->step = request->lease->step;
     lease->stepped |= request->lease->stepped;
     if (ledger->plan && request->id == ledger->plan)
         lease->bid = request->lease->bid;
+    if (ledger->draft && psd_lease_is_loose(lease)) /* its leader may be lost */
+        psd_ledger_sweep(call->server, ledger, lease);
     plan(call->server, ledger);
     const PsdCommit *head = psd_archive_head(&call->server->archive, ledger->job);
     call->reply.id = ledger->plan;
@@ -114,20 +120,25 @@ static int gather_states(psd_server *server, PsdLedger *ledger, census c, psd_bu
     const PsdCommit *head = psd_archive_head(&server->archive, ledger->job);
     draft->parent = head ? head->id : 0;
     draft->uneven |= c.writers < c.ranks && draft->step != (head ? head->step : 0);
+    const PsdLease *leader = psd_lease_find(ledger, ledger->leader);
     if (!c.stepped && head) {
+        if (leader->mode)
+            draft->step = head->step;
         PSD_TRY(psd_archive_states(&server->archive, head, states));
         return psd_numbers_set(&draft->state_sizes, &draft->n_state_sizes, head->state_sizes,
                                head->n_state_sizes);
     }
     uint64_t sizes[PSD_PARTITIONS] = {0};
     PSD_FOR_WRITERS (lease, ledger) {
+        if (leader->mode && lease != leader)
+            continue;
         sizes[lease->rank] = lease->states.len;
         if (states->size + lease->states.len > PSD_MAX_STATE_BYTES)
             return psd_fail(PSD_EINVAL, "the ranks' states are over the limit of %u bytes",
                             PSD_MAX_STATE_BYTES);
         PSD_TRY(psd_buffer_append(states, lease->states.data, lease->states.len));
     }
-    const PsdLease *only = c.ranks == 1 ? psd_writer(ledger, 0) : NULL; /* an import's */
+    const PsdLease *only = c.ranks == 1 ? leader : NULL; /* an import's may be several */
     return psd_numbers_set(&draft->state_sizes, &draft->n_state_sizes,
                            only ? only->state_sizes : sizes, only ? only->n_state_sizes : c.ranks);
 }
@@ -149,7 +160,7 @@ static int make_draft(psd_server *server, PsdLedger *ledger, census c)
             return psd_fail(PSD_EMISMATCH, "the ranks give the checkpoint different names");
         if (is_waiting(lease))
             name = draft.name = lease->name;
-        draft.uneven |= lease->uneven;
+        draft.uneven |= lease->uneven || (psd_lease_is_loose(lease) && draft.step);
         lease->changed = false;
     }
     draft.id = psd_clock_next(server);
@@ -157,6 +168,23 @@ static int make_draft(psd_server *server, PsdLedger *ledger, census c)
     psd_buffer states = {0};
     int rc = gather_states(server, ledger, c, &states);
     ledger->draft_states = (ProtobufCBinaryData){states.size, states.data};
+    return rc;
+}
+
+static int start_round_alone(psd_call *call, PsdLedger *ledger, const PsdLease *lease)
+{
+    census c = {1, 1, .stepped = lease->stepped, .lowest_step = lease->step,
+                .highest_step = lease->step};
+    bool wanted = !lease->closed || lease->changed;
+    ledger->leader = lease->client;
+    if (wanted) {
+        ledger->plan = 0;
+        ledger->cut_ns = psd_now_ns();
+    }
+    int rc = wanted ? make_draft(call->server, ledger, c) : 0;
+    if (rc < 0 || !wanted)
+        end_round(call->server, ledger, rc, rc < 0 ? psd_last_error() : "");
+    pthread_cond_broadcast(&call->server->ledger_changed);
     return rc;
 }
 
@@ -209,7 +237,8 @@ static int update_tables(PsdLedger *ledger, const PsdRequest *request)
         PSD_TRY(psd_numbers_set(&table->slot_constants, &table->n_slot_constants,
                                 news->slot_constants, news->n_slot_constants));
         memcpy(table->settings, news->settings, news->n_settings * sizeof(double));
-        table->pushes = PSD_MAX(news->pushes, c.waiting + c.closed ? table->pushes : 0);
+        table->pushes = PSD_MAX(
+            news->pushes, c.waiting + c.closed || psd_writer(ledger, 0)->mode ? table->pushes : 0);
     }
     return 0;
 }
@@ -222,7 +251,8 @@ static int arrive(psd_call *call, PsdLedger *ledger, PsdLease *lease)
         return psd_fail(PSD_EPROTOCOL, "a rank's arrival makes no sense");
     if (ledger->draft && ledger->leader == lease->client)
         end_round(call->server, ledger, PSD_ENETWORK, "its leader lost touch with the servers");
-    if (ledger->draft)
+    psd_ledger_sweep(call->server, ledger, lease);
+    if (ledger->draft && !(lease->mode && news->automatic))
         return psd_fail(PSD_EBUSY, "the last checkpoint is still being written");
     lease->phase = PSD_PHASE__DONE;
     if (news->automatic && request->id != ledger->plan) { /* it has been called off */
@@ -250,7 +280,8 @@ static int arrive(psd_call *call, PsdLedger *ledger, PsdLease *lease)
     lease->phase = PSD_PHASE__ARRIVED;
     if (!news->automatic)
         ledger->plan = 0;
-    return start_round_if_complete(call, ledger);
+    return lease->mode ? start_round_alone(call, ledger, lease)
+                       : start_round_if_complete(call, ledger);
 }
 
 /* The reply has the draft's id if the caller leads. */
@@ -345,10 +376,11 @@ int psd_serve_commit(psd_call *call)
     psd_server *server = call->server;
     const PsdRequest *request = call->request;
     const PsdCommit *head = psd_archive_head(&server->archive, request->job);
-    if (head && head->id == request->id) /* a repeated request */
-        return psd_reply_settled(call, request->job);
-    PsdLedger *ledger;
-    PsdLease *lease;
+    PsdLedger *ledger = psd_ledger_find(server, request->job);
+    PsdLease *lease = psd_lease_find(ledger, request->client);
+    if ((head && head->id == request->id) ||
+        (lease && lease->committed && lease->committed == request->id))
+        return psd_reply_settled(call, request->job); /* a repeated request */
     PSD_TRY(psd_lease_of(call, &ledger, &lease));
     PSD_TRY(check_leader(call, ledger, lease));
     if (!request->commit)
@@ -362,6 +394,7 @@ int psd_serve_commit(psd_call *call)
         psd_log(server, PSD_LOG_INFO, "job \"%s\": checkpoint %016" PRIx64 " at step %" PRIu64,
                 ledger->job, commit.id, commit.step);
     server->counters.failed_saves += rc < 0;
+    lease->committed = rc < 0 ? 0 : commit.id;
     end_round(server, ledger, rc, rc < 0 ? psd_last_error() : "");
     return rc < 0 ? rc : psd_reply_settled(call, request->job);
 }

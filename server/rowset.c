@@ -447,8 +447,8 @@ static uint64_t growth_of(psd_rowset *set, const psd_key_order *order)
         size_t records = 0;
         for (const probe *p = probes; p < probes + count; p++) {
             const shard *h = shard_of(set, p->hash);
-            const uint8_t *record = order->keys + p->position * order->stride + PSD_KEY_BYTES;
-            if (place_of(set, h, p) || !*psd_record_flags(record, set->row_bytes))
+            const uint8_t *entry = order->keys + p->position * order->stride;
+            if (place_of(set, h, p) || !*psd_record_flags(entry, order->stride))
                 continue;
             size_t keys = h->tally.records + ++added[psd_hash_partition(p->hash)];
             bytes += index_growth(h, keys) - index_growth(h, keys - 1);
@@ -481,7 +481,27 @@ static int check_room(psd_rowset *set, const psd_key_order *order)
         (uint64_t)memory->used, (uint64_t)memory->limit);
 }
 
-static int write_marked(psd_rowset *set, const psd_key_order *order, uint32_t mark)
+typedef struct combination {
+    psd_combiner *combine;
+    void *context;
+    float row[3 * PSD_MAX_WIDTH + 2]; /* Adam's are the largest */
+} combination;
+
+static int apply_combined(psd_rowset *set, stripe *s, const probe *p, const uint8_t *given,
+                          combination *c)
+{
+    uint8_t *row = (uint8_t *)c->row;
+    const uint32_t *old = place_of(set, shard_of(set, p->hash), p);
+    if (old)
+        memcpy(row, record_at(set, s, *old), set->row_bytes);
+    else
+        memset(row + set->row_bytes - sizeof(psd_row_tail), 0, sizeof(psd_row_tail));
+    return c->combine(c->context, p->key, (const float *)given, c->row)
+               ? apply(set, s, p, row, set->changed_mark)
+               : 0;
+}
+
+static int write_marked(psd_rowset *set, const psd_key_order *order, uint32_t mark, combination *c)
 {
     if (set->memory)
         PSD_TRY(check_room(set, order));
@@ -495,7 +515,8 @@ static int write_marked(psd_rowset *set, const psd_key_order *order, uint32_t ma
             if (turn < 2 * AHEAD)
                 continue;
             const probe *p = &probes[turn - 2 * AHEAD];
-            rc = apply(set, s, p, order->keys + p->position * order->stride + PSD_KEY_BYTES, mark);
+            const uint8_t *record = order->keys + p->position * order->stride + PSD_KEY_BYTES;
+            rc = c ? apply_combined(set, s, p, record, c) : apply(set, s, p, record, mark);
         }
         pthread_mutex_unlock(&s->lock);
     }
@@ -504,7 +525,16 @@ static int write_marked(psd_rowset *set, const psd_key_order *order, uint32_t ma
 
 int psd_rowset_write(psd_rowset *set, const psd_key_order *order)
 {
-    return write_marked(set, order, set->changed_mark);
+    return write_marked(set, order, set->changed_mark, NULL);
+}
+
+int psd_rowset_combine(psd_rowset *set, const psd_key_order *order, psd_combiner *combine,
+                       void *context)
+{
+    combination c;
+    c.combine = combine;
+    c.context = context;
+    return write_marked(set, order, set->changed_mark, &c);
 }
 
 /* ---- Whole partitions ---- */
@@ -540,7 +570,7 @@ static int load_entries(void *context, const uint8_t *entries, size_t count)
     shard *h = &set->shards[l->partition];
     int rc = grow_index(set, h, PSD_MIN(l->records, 16 * (h->tally.records + count)));
     pthread_mutex_unlock(&s->lock);
-    return rc < 0 ? rc : write_marked(set, &l->order, 0);
+    return rc < 0 ? rc : write_marked(set, &l->order, 0, NULL);
 }
 
 int psd_rowset_load(psd_rowset *set, const psd_image *image, uint32_t partition,

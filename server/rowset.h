@@ -60,6 +60,14 @@ void psd_rowset_read(psd_rowset *set, const psd_key_order *order, uint8_t *recor
  * nothing. After PSD_ENOMEM some have been applied, which applying all again puts right. */
 int psd_rowset_write(psd_rowset *set, const psd_key_order *order);
 
+/* Combines an entry's record with a copy of the key's row, whose flags are zero and whose rest is
+ * unspecified if there is none. Returns whether to store the result. */
+typedef bool psd_combiner(void *context, uint64_t key, const float *given, float *row);
+
+/* Like psd_rowset_write, but after PSD_ENOMEM nothing puts it right. */
+int psd_rowset_combine(psd_rowset *set, const psd_key_order *order, psd_combiner *combine,
+                       void *context);
+
 /* Fills an empty partition from an image. Nothing in it then counts as changed. */
 int psd_rowset_load(psd_rowset *set, const psd_image *image, uint32_t partition,
                     const char *activity);

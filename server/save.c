@@ -8,6 +8,7 @@
 #include "server/job.h"
 
 #define BEING_SAVED 1    /* for `pristine`: the rows equal the part in the making */
+#define HOLD_MS 2000     /* should the cut never come */
 #define FULL_AT_DEPTH 32 /* should merging never get to finish */
 
 typedef struct save {
@@ -161,7 +162,22 @@ static int cut(psd_call *call)
 
 int psd_serve_cut(psd_call *call)
 {
-    return psd_job_exclusively(call, cut);
+    int rc = psd_job_exclusively(call, cut);
+    call->session->job->held_until_ns = 0;
+    return rc;
+}
+
+/* Trainers that share a job do not stop for its checkpoints. So every server holds their writes
+ * before any is cut, and the parts show one moment. */
+static int hold(psd_call *call)
+{
+    call->session->job->held_until_ns = psd_now_ns() + HOLD_MS * PSD_NS_PER_MS;
+    return 0;
+}
+
+int psd_serve_hold(psd_call *call)
+{
+    return psd_job_exclusively(call, hold);
 }
 
 int psd_serve_saved(psd_call *call)

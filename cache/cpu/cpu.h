@@ -9,14 +9,6 @@
 #define PSD_CPU_GRAIN 2048 /* and that a thread takes at a time */
 #define PSD_CACHE_LINE 64
 
-/* Sanitizers cannot instrument the resolver that picks a clone. Clones give the same bits. */
-#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) &&                 \
-    !defined(__SANITIZE_ADDRESS__)
-#define PSD_VECTORISED __attribute__((target_clones("avx2", "default")))
-#else
-#define PSD_VECTORISED
-#endif
-
 typedef struct psd_cpu {
     psd_backend base;
     psd_pool *pool;

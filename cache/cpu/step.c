@@ -198,22 +198,6 @@ PSD_INLINE void sum_run(const job *j, psd_run run, float *sum, float *part, uint
     }
 }
 
-PSD_INLINE bool update_row(const psd_rule *rule, psd_sums *sums, float *sum, float *row)
-{
-    switch (rule->kind) {
-    case PSD_SGD:
-        return psd_row_update(PSD_SGD, rule, sums, sum, row);
-    case PSD_ADAGRAD:
-        return psd_row_update(PSD_ADAGRAD, rule, sums, sum, row);
-    case PSD_ROWWISE_ADAGRAD:
-        return psd_row_update(PSD_ROWWISE_ADAGRAD, rule, sums, sum, row);
-    case PSD_ADAM:
-        return psd_row_update(PSD_ADAM, rule, sums, sum, row);
-    default:
-        return psd_row_update(PSD_CTR, rule, sums, sum, row);
-    }
-}
-
 /* Takes the runs that start among these sorted positions. */
 PSD_INLINE void update_loop(const job j, size_t begin, size_t end, uint32_t width, bool fixed)
 {
@@ -231,13 +215,13 @@ PSD_INLINE void update_loop(const job j, size_t begin, size_t end, uint32_t widt
             continue;
         sum_run(&j, run, sum, part, width, fixed);
         psd_sums sums = {.uses = run.end - run.begin};
-        if (rule.kind == PSD_CTR) {
+        if (psd_needs_slot(rule.kind)) {
             float scale;
             uint32_t source = psd_plan_source_at(&j.plan, run.begin, &scale);
             sums.slot_id = j.ports[source >> j.bag_bits].slot_id;
             sums.key = j.plan.keys[leader];
         }
-        if (!update_row(&rule, &sums, sum, row_of(&j, leader)))
+        if (!psd_rule_apply(&rule, &sums, sum, row_of(&j, leader)))
             __atomic_fetch_add(j.skipped, 1, __ATOMIC_RELAXED);
     }
 }

@@ -27,6 +27,10 @@ enum {
     DEVICE_CACHE,
     HOST_CACHE,
     LOOKAHEAD,
+    WORKERS,
+    DEVICES,
+    MODE,
+    STALENESS,
     CHECKPOINT_EVERY,
     RESUME,
     WARM_START,
@@ -36,6 +40,9 @@ enum {
 const char *const model_names[] = {[MODEL_LR] = "lr", [MODEL_FM] = "fm", [MODEL_CTR] = "ctr", NULL};
 static const char *const format_names[] = {
     [FORMAT_CSV] = "csv", [FORMAT_CRITEO] = "criteo", [FORMAT_SLOTS] = "slots", NULL};
+static const char *const mode_names[] = {"exclusive", "shared", "direct", "synchronous", NULL};
+static const psd_mode modes[] = {PSD_MODE_EXCLUSIVE, PSD_MODE_SHARED, PSD_MODE_DIRECT,
+                                 PSD_MODE_SYNCHRONOUS};
 
 static const struct argp_option table[] = {
     {0, 0, 0, 0, "Servers:", 1},
@@ -64,18 +71,28 @@ static const struct argp_option table[] = {
     {"batch", BATCH, "N", 0, "Examples in a step (default: 256)", 0},
     {"seed", SEED, "N", 0, "Seed of the vectors' initial values (default: 0)", 0},
     {0, 0, 0, 0, "Device and caches; sizes take K, M and G:", 4},
-    {"device", DEVICE, "DEVICE", 0, "cpu, cuda:N or auto (default: auto)", 0},
+    {"device", DEVICE, "DEVICE", 0,
+     "cpu, cuda:N or auto, unless --devices is given (default: auto)", 0},
     {"device-cache", DEVICE_CACHE, "BYTES", 0,
      "Budget on the device (default: from its free memory)", 0},
     {"host-cache", HOST_CACHE, "BYTES", 0, "Budget on the host (default: from its memory)", 0},
     {"lookahead", LOOKAHEAD, "N", 0, "Batches to prefetch (default: 2)", 0},
-    {0, 0, 0, 0, "Checkpoints:", 5},
+    {0, 0, 0, 0, "Several trainers:", 5},
+    {"workers", WORKERS, "N", 0, "Trainers that divide the batches among them (default: 1)", 0},
+    {"devices", DEVICES, "GPUS", 0,
+     "A GPU for each of the first workers, such as 0,1; the rest use the CPU", 0},
+    {"mode", MODE, "MODE", 0,
+     "exclusive, shared, direct or synchronous (default: exclusive for one worker, else "
+     "synchronous)",
+     0},
+    {"staleness", STALENESS, "STEPS", 0, "How old a shared worker's rows may get (default: 4)", 0},
+    {0, 0, 0, 0, "Checkpoints:", 6},
     {"checkpoint-every", CHECKPOINT_EVERY, "STEPS", 0,
      "Save this often (default: every 10 minutes, and at the end)", 0},
     {"resume", RESUME, 0, 0, "Go on from the job's last checkpoint, if it has one", 0},
     {"warm-start", WARM_START, 0, 0,
      "Keep the job's rows, and start at the top of the training file", 0},
-    {0, 0, 0, 0, "Output:", 6},
+    {0, 0, 0, 0, "Output:", 7},
     {"json", JSON, 0, 0, "Print the results and the caches' statistics as one JSON object", 0},
     {0},
 };
@@ -122,13 +139,42 @@ static uint64_t bytes(struct argp_state *state, int key, const char *text)
 
 static int choice(struct argp_state *state, int key, const char *text, const char *const *names)
 {
+    char list[128];
+    char *end = list;
     for (int i = 0; names[i]; i++) {
         if (!strcasecmp(text, names[i]))
             return i;
+        end = stpcpy(stpcpy(end, !i ? "" : names[i + 1] ? ", " : " or "), names[i]);
     }
-    argp_error(state, "--%s is \"%s\" and must be %s, %s or %s", name_of(key), text, names[0],
-               names[1], names[2]);
+    argp_error(state, "--%s is \"%s\" and must be %s", name_of(key), text, list);
     return 0;
+}
+
+static void add_gpus(struct argp_state *state, options *o, char *list)
+{
+    for (char *rest, *gpu = strtok_r(list, ", ", &rest); gpu; gpu = strtok_r(NULL, ", ", &rest)) {
+        if (o->gpu_count == MAX_WORKERS)
+            argp_error(state, "--devices takes at most %d GPUs", MAX_WORKERS);
+        gpu += strncasecmp(gpu, "cuda:", 5) ? 0 : 5;
+        o->gpus[o->gpu_count++] = (uint32_t)integer(state, DEVICES, gpu, 0, 9999);
+    }
+}
+
+/* Until here, the mode is read-only unless --mode was given. */
+static void settle_workers(struct argp_state *state, options *o)
+{
+    psd_mode *mode = &o->client.mode;
+    if (!o->train && (o->workers || *mode != PSD_MODE_READ_ONLY))
+        argp_error(state, "--workers and --mode need --train");
+    o->workers = o->workers ? o->workers : o->train && o->gpu_count ? o->gpu_count : 1;
+    if (o->train && *mode == PSD_MODE_READ_ONLY)
+        *mode = o->workers > 1 ? PSD_MODE_SYNCHRONOUS : PSD_MODE_EXCLUSIVE;
+    if (*mode == PSD_MODE_EXCLUSIVE && o->workers > 1)
+        argp_error(state, "--mode exclusive has one worker");
+    if (o->client.staleness && *mode != PSD_MODE_SHARED)
+        argp_error(state, "--staleness needs --mode shared");
+    if (o->gpu_count > o->workers)
+        argp_error(state, "--devices lists more GPUs than there are workers");
 }
 
 static void add_ignored(struct argp_state *state, format *f, char *names)
@@ -158,7 +204,8 @@ static void finish(struct argp_state *state, options *o)
         argp_error(state, "--label is empty");
     o->model.width = o->model.width ? o->model.width : 8;
     o->epochs = o->epochs ? o->epochs : 1;
-    o->client.mode = o->train ? PSD_MODE_EXCLUSIVE : PSD_MODE_READ_ONLY;
+    o->client.warm_start = o->warm_start;
+    settle_workers(state, o);
 }
 
 static error_t parse(int key, char *text, struct argp_state *state)
@@ -221,6 +268,18 @@ static error_t parse(int key, char *text, struct argp_state *state)
     case LOOKAHEAD:
         o->lookahead = (uint32_t)integer(state, key, text, 0, MAX_LOOKAHEAD);
         break;
+    case WORKERS:
+        o->workers = (uint32_t)integer(state, key, text, 1, MAX_WORKERS);
+        break;
+    case DEVICES:
+        add_gpus(state, o, text);
+        break;
+    case MODE:
+        o->client.mode = modes[choice(state, key, text, mode_names)];
+        break;
+    case STALENESS:
+        o->client.staleness = (uint32_t)integer(state, key, text, 1, UINT32_MAX);
+        break;
     case CHECKPOINT_EVERY:
         o->checkpoint_every = integer(state, key, text, 1, UINT64_MAX);
         break;
@@ -254,7 +313,7 @@ void options_parse(int argc, char **argv, options *out)
         .parser = parse,
         .doc = "Trains a click model whose rows live on psd servers.\v"
                "Example: psd-train -s local:model --train train.csv --test test.csv"};
-    *out = (options){.client.size = sizeof out->client,
+    *out = (options){.client = {.size = sizeof out->client, .mode = PSD_MODE_READ_ONLY},
                      .model = {.kind = MODEL_FM, .rate = 0.05},
                      .batch = 256,
                      .lookahead = 2};

@@ -5,8 +5,12 @@
 #include "format.h"
 #include "model.h"
 
+#define MAX_WORKERS 256
+
 typedef struct options {
     psd_options client;
+    uint32_t workers, gpu_count;
+    uint32_t gpus[MAX_WORKERS]; /* of the first workers */
     const char *train, *test;
     uint32_t holdout;
     format format;

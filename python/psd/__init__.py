@@ -3,6 +3,7 @@
 from psd._abi import Error, InvalidError, NotFoundError
 from psd._abi import lib as _lib
 from psd._client import Checkpoint, Client, TableInfo
+from psd._dense import Dense
 from psd._spec import Init, TableSpec, constant, normal, uniform
 from psd._table import Rows, Table
 
@@ -11,6 +12,7 @@ __version__: str = _lib.psd_version().decode()
 __all__ = [
     "Checkpoint",
     "Client",
+    "Dense",
     "Error",
     "Init",
     "InvalidError",

@@ -32,7 +32,7 @@ def _lines(symbol: str) -> list[str]:
 
 
 ERRORS = {int(code): name for name, code in map(str.split, _lines("psd_python_errors"))}
-MODES = ("exclusive", "read-only")
+MODES = ("exclusive", "read-only", "shared", "direct", "synchronous")
 OPTIMIZERS = ("sgd", "adagrad", "rowwise-adagrad", "adam", "ctr")
 INITIALIZERS = ("constant", "uniform", "normal")
 MAX_SLOTS = 4096
@@ -78,6 +78,8 @@ Options = _struct(
     key_file=c_char_p,
     interrupted=c_void_p,
     interrupted_context=c_void_p,
+    staleness=c_uint32,
+    max_age_ms=c_uint32,
 )
 Optimizer = _struct("psd_optimizer", kind=c_int, **dict.fromkeys(SETTINGS, c_double))
 Initializer = _struct("psd_initializer", kind=c_int, a=c_float, b=c_float)
@@ -92,6 +94,15 @@ TableSpec = _struct(
     padding_key=c_uint64,
     admit_after=c_uint32,
 )
+DenseSpec = _struct(
+    "psd_dense_spec",
+    size=c_size_t,
+    count=c_size_t,
+    optimizer=Optimizer,
+    initial=c_void_p,
+    send_every=c_uint32,
+)
+PushOptions = _struct("psd_push_options", size=c_size_t, batch_size=c_uint32, scale=c_float)
 TableInfo = _struct("psd_table_info", name=c_char_p, spec=TableSpec, rows=c_uint64, bytes=c_uint64)
 Slot = _struct("psd_python_slot", feature=c_size_t, column=c_size_t, key_add=c_uint64, mean=c_bool)
 Layout = _struct("psd_python_layout", slots=POINTER(Slot), slot_count=c_size_t, key_uses=c_size_t)
@@ -156,6 +167,10 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "psd_python_push": (c_int, _P, _P, _P, c_size_t, c_float, _P),
     "psd_release": (c_int, _P, c_uint64),
     "psd_step": (c_int, _P, c_uint64, _P, c_size_t),
+    "psd_finish_pass": (c_int, _P),
+    "psd_dense_open": (c_int, _P, _P, _P, _P),
+    "psd_dense_pull": (c_int, _P, _P, _P),
+    "psd_dense_push": (c_int, _P, _P, _P, _P),
     "psd_last_step": (c_int, _P, _P, _P, _P),
     "psd_flush": (c_int, _P),
     "psd_get": (c_int, _P, _P, c_size_t, _P, _P, _P),

@@ -1,6 +1,7 @@
 """A connection to a job: its tables, steps and checkpoints."""
 
 import atexit
+import contextlib
 import ctypes
 import datetime
 import math
@@ -11,8 +12,11 @@ from collections.abc import Callable, Mapping
 from threading import get_ident
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+from numpy.typing import ArrayLike
+
 from psd import _abi
 from psd._abi import Error, InvalidError, lib, text, unsigned
+from psd._dense import Dense
 from psd._spec import TableSpec, c_optimizer
 from psd._table import Table
 
@@ -68,6 +72,8 @@ class Client:
         timeout: float | None = None,
         checkpoint: str | None = None,
         live: bool = False,
+        max_age: float | None = None,
+        staleness: int = 0,
         warm_start: bool = False,
         checkpoint_interval: float | None = None,
         key_file: str | os.PathLike[str] | None = None,
@@ -75,6 +81,7 @@ class Client:
         self._options = {name: value for name, value in locals().items() if name != "self"}
         self.job = job or "default"
         self.read_only = mode == "read-only"
+        self.shares = mode in ("shared", "direct", "synchronous")  # its keys, with others
         self.rank, self.ranks = rank, ranks
         self._pid = os.getpid()
         self._handle: int | None = None
@@ -83,6 +90,7 @@ class Client:
         self._changes = 0  # goes up whenever rows change
         self._changed_at: dict[str | None, int] = {}  # by table; None stands for all
         self._step: int | None = None  # the step that this program has declared or restored
+        self._after_steps: list[Callable[[], None]] = []  # pull dense parameters
         self._torch: Any = None  # what psd.torch keeps for this client
         self._connect()
         self.device: str = lib.psd_device(self._handle).decode()
@@ -98,11 +106,12 @@ class Client:
             checkpoint_interval_ms=_milliseconds(
                 "checkpoint_interval", given["checkpoint_interval"]
             ),
+            max_age_ms=_milliseconds("max_age", given["max_age"]),
             interrupted=_abi.INTERRUPTED,
         )
         for name in "servers", "job", "device", "checkpoint", "key_file":
             setattr(options, name, text(name, given[name]))
-        for name in "rank", "ranks", "local_ranks", "threads":
+        for name in "rank", "ranks", "local_ranks", "threads", "staleness":
             setattr(options, name, unsigned(name, given[name], 32))
         for name in "device_cache_bytes", "host_cache_bytes":
             setattr(options, name, unsigned(name, given[name]))
@@ -196,6 +205,23 @@ class Client:
         )
         return self._tables.setdefault(name, table)
 
+    def dense(
+        self,
+        name: str,
+        initial: ArrayLike,
+        optimizer: str = "sgd",
+        settings: Mapping[str, float] | None = None,
+        *,
+        send_every: int = 0,
+    ) -> Dense:
+        """Opens a dense array shaped like `initial`, which is also its value if it is new."""
+        array = Dense(self, name, initial, c_optimizer(optimizer, settings or {}), send_every)
+        array._open(None)
+        if name in self._tables:
+            self._tables[name]._detach()
+        self._tables[name] = array
+        return array
+
     def tables(self) -> list[TableInfo]:
         def convert(info: Any) -> TableInfo:
             spec = TableSpec._from_c(info.spec)
@@ -229,9 +255,23 @@ class Client:
             self._guarded(lib.psd_step, self._handle, unsigned("the step", step), state, len(state))
             self._step = step
         except (Error, KeyboardInterrupt):
-            if self._handle and self.last_step == step:  # some errors leave the step done
-                self._step = step
+            with contextlib.suppress(Error):  # a client that has lost its job cannot tell
+                if self._handle and self.last_step == step:  # some errors leave the step done
+                    self._step = step
+                    self._pull_dense()
             raise
+        self._pull_dense()
+
+    def _pull_dense(self) -> None:
+        for pull in self._after_steps:
+            pull()
+
+    def finish_pass(self) -> None:
+        """A synchronous rank waits while the others step on; a shared one sends its changes."""
+        self._call(lib.psd_finish_pass)
+        if self._step is not None:
+            self._step = self.last_step
+        self._pull_dense()
 
     @property
     def last_step(self) -> int:

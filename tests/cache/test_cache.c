@@ -113,7 +113,8 @@ static rig *rig_open(bool cuda, uint64_t seed, uint64_t device_bytes, uint64_t h
         t->stored = calloc(KEYS, (widths[n] + 2) * sizeof(float));
         t->failures = seed + n;
         expect_ok(psd_spec_check(&t->spec));
-        expect_ok(psd_cache_table_open(r->cache, &t->spec, (psd_store){transfer, t}, &t->cached));
+        expect_ok(psd_cache_table_open(r->cache, &t->spec, (psd_store){transfer, .context = t},
+                                       &t->cached));
         for (batch *b = r->batches[n]; b <= r->batches[n] + AHEAD; b++)
             expect_ok(psd_cache_device_alloc(r->cache, sizeof b->keys, &b->device_keys));
     }

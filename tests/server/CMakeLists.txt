@@ -4,6 +4,7 @@ target_link_libraries(psd_server_harness PUBLIC psd_static psd_support PkgConfig
 foreach(name access checkpoints formats jobs)
   psd_add_test(server-${name} SOURCES test_${name}.c LIBRARIES psd_server_harness)
 endforeach()
+psd_add_test(server-sharing SOURCES test_sharing.c relay.c LIBRARIES psd_server_harness)
 target_compile_definitions(test-server-formats PRIVATE GOLDEN="${CMAKE_CURRENT_SOURCE_DIR}/golden")
 
 psd_add_test(server-faults SOURCES test_faults.c faults.c LIBRARIES psd_server_harness)

@@ -190,11 +190,10 @@ static void write_clicks(const char *name, uint64_t seed, int bad)
     assert_int_equal(fclose(file), 0);
 }
 
-static void census(const char *model, const char *settings, double auc, double logloss,
-                   double within)
+static void find_census(void)
 {
     const char *data = getenv("PSD_TEST_DATA");
-    support_path job, path;
+    support_path path;
     if (!data || access(support_format(path, "%s/census-train.csv.gz", data), R_OK)) {
         print_message(
             "Skipping the census results: PSD_TEST_DATA names no folder with that data\n");
@@ -203,9 +202,18 @@ static void census(const char *model, const char *settings, double auc, double l
     char *absolute = realpath(data, NULL);
     setenv("CENSUS", absolute, 1);
     free(absolute);
-    train(support_format(job, "census-%s", model),
-          "--train \"$CENSUS\"/census-train.csv.gz --test \"$CENSUS\"/census-test.csv.gz "
-          "--format csv --epochs 2 --batch 256 --seed 1 --model %s %s",
+}
+
+#define CENSUS                                                                                     \
+    "--train \"$CENSUS\"/census-train.csv.gz --test \"$CENSUS\"/census-test.csv.gz --epochs 2 "    \
+    "--seed 1 "
+
+static void census(const char *model, const char *settings, double auc, double logloss,
+                   double within)
+{
+    support_path job;
+    find_census();
+    train(support_format(job, "census-%s", model), CENSUS "--format csv --batch 256 --model %s %s",
           model, settings);
     print_message("AUC %.5f, log-loss %.5f\n", number(result, "auc"), number(result, "logloss"));
     assert_float_equal(number(result, "auc"), auc, within);
@@ -233,6 +241,40 @@ static void fm_reaches_the_census_reference(void **state)
     (void)state;
     census("fm", "--rate 0.05 --device-cache 2M --host-cache 1M", 0.9196, 0.2917, 0.002);
     assert_all_four_swaps("factors");
+}
+
+/* On a GPU, the first worker has it and the others use the CPU. */
+static void four_workers_come_close_to_one(void **state)
+{
+    (void)state;
+    static const char *const modes[] = {"shared", "direct", "synchronous"};
+    find_census();
+    for (size_t i = 0; i < sizeof modes / sizeof *modes; i++) {
+        bool gpu = strcmp(device, "cpu") != 0;
+        train(modes[i], CENSUS "--model lr --rate 0.1 --batch %d --workers 4 --mode %s %s %s",
+              i < 2 ? 256 : 128, modes[i], gpu ? "--devices" : "", gpu ? device : "");
+        print_message("%s: AUC %.5f\n", modes[i], number(result, "auc"));
+        assert_float_equal(number(result, "auc"), 0.91827, 0.005);
+        assert_int_equal(number(json_array_get(json_object_get(result, "passes"), 1), "examples"),
+                         32561);
+    }
+}
+
+static void workers_repeat_resume_and_match_one_trainer(void **state)
+{
+    (void)state;
+    train("alone", CLICKS "--test unseen --model ctr");
+    double logloss = number(result, "logloss");
+    train("on-servers", CLICKS "--test unseen --model ctr --mode direct");
+    assert_float_equal(number(result, "logloss"), logloss, 1e-5);
+
+    train("three", CLICKS "--workers 3 --epochs 2");
+    assert_int_equal(number(result, "steps"), 2 * (STEPS_PER_PASS / 3 + 1));
+    train("three-resumed", CLICKS "--workers 3 --lookahead 0 --checkpoint-every 5");
+    train("three-resumed", CLICKS "--workers 3 --epochs 2 --resume");
+    assert_int_equal(digest_at(servers, "three-resumed"), digest_at(servers, "three"));
+    refused("two", CLICKS "--workers 2 --mode exclusive", 2, "one worker");
+    refused("two", CLICKS "--workers 2 --staleness 2", 2, "--mode shared");
 }
 
 static void vectors_learn_what_a_linear_model_cannot(void **state)
@@ -418,6 +460,8 @@ static int run_on(const char *name, bool optional)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(lr_reaches_the_census_reference),
         cmocka_unit_test(fm_reaches_the_census_reference),
+        cmocka_unit_test(four_workers_come_close_to_one),
+        cmocka_unit_test(workers_repeat_resume_and_match_one_trainer),
         cmocka_unit_test(vectors_learn_what_a_linear_model_cannot),
         cmocka_unit_test(ctr_rows_count_shows_and_clicks_in_their_slots),
         cmocka_unit_test(scores_are_those_of_the_saved_weights),

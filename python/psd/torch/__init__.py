@@ -2,6 +2,7 @@
 
 from psd.torch._checkpoint import latest, load, save
 from psd.torch._collection import EmbeddingBagCollection, EmbeddingBagConfig
+from psd.torch._dense import DenseParameters
 from psd.torch._embedding import Embedding, EmbeddingBag
 from psd.torch._jagged import KeyedJaggedTensor, KeyedTensor
 from psd.torch._optim import SGD, Adagrad, Adam, RowwiseAdagrad, clip_grad_norm_, dense_parameters
@@ -12,6 +13,7 @@ __all__ = [
     "SGD",
     "Adagrad",
     "Adam",
+    "DenseParameters",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBagCollection",

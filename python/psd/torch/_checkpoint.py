@@ -61,7 +61,7 @@ def save(
             client.drop_checkpoint(old)
 
     spare = session.on_first_rank(prepare)
-    shared = state if client.rank == 0 else None
+    shared = state if client.rank == 0 or client.shares else None
     versions = session.stamps.versions()
     content = io.BytesIO()
     torch.save({"shared": shared, "own": dict(per_rank or {}), "versions": versions}, content)
@@ -113,7 +113,7 @@ def _fork(session: Session, job: str, name: str | None) -> None:
         )
 
     def reader(checkpoint: str | None = None) -> Client:
-        writing = {"warm_start": False, "checkpoint_interval": None}
+        writing = {"warm_start": False, "checkpoint_interval": None, "staleness": 0}
         return session.other_client(job=job, mode="read-only", checkpoint=checkpoint, **writing)
 
     def find() -> str:
@@ -157,7 +157,7 @@ def load(
         label = name or client._options["checkpoint"]
         chosen = _find(client, label)
         label = chosen.name or chosen.id
-        client._options.update(checkpoint=chosen.id, live=False)
+        client._options.update(checkpoint=chosen.id, live=False, max_age=None)
         session.disconnected(lambda: None, keep_changes=False)
     else:
         chosen = session.on_first_rank(lambda: _find(client, name))
@@ -181,6 +181,7 @@ def load(
     own = _decode(data, str(label), options) if client.rank else first
     session.stamps.adopt(first["versions"], own["versions"])
     client._step = client.last_step
+    client._pull_dense()
     state: dict[str, Any] = first["shared"]
     state.update(own["own"])
     return state

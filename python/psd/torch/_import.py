@@ -82,6 +82,11 @@ def write_rows(
 
 def write_replicated(rows: Rows, key_add: int, weight: Tensor | None, *state: Tensor) -> None:
     """Writes whole arrays that every rank has. The first rank's count, as under DDP."""
+    if rows.session.client.shares:
+        raise InvalidError(
+            f'importing "{rows.name}" would undo what other trainers have learnt: import it once, '
+            "with an exclusive client"
+        )
     stop = 0 if rows.session.client.rank else None
     weight = None if weight is None else weight[:stop]
     write_rows(rows, 0, key_add, weight, [array[:stop] for array in state])

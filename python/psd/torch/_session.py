@@ -31,7 +31,8 @@ def connect(
     """Opens a psd.Client, and makes it the one that modules use unless they are given another.
 
     If torch.distributed has several ranks, or `group` is given, a writer owns its rank's slice of
-    the keys, and lookups, steps, saves and loads are collective.
+    the keys, and lookups, steps, saves and loads are collective. In the modes that share the keys,
+    nothing is, and only a synchronous client has a rank.
     """
     local_rank = int(os.environ.get("LOCAL_RANK", -1))
     if device is None:
@@ -41,7 +42,9 @@ def connect(
         index = local_rank % torch.cuda.device_count() if local_rank > 0 else None
         device = torch.device("cuda", torch.cuda.current_device() or index or 0)
 
-    if options.get("mode") == "read-only":
+    if options.get("mode") in ("read-only", "shared", "direct") or (
+        options.get("mode") == "synchronous" and "ranks" in options
+    ):
         group = None
     elif group is None and dist.is_initialized():
         group = dist.group.WORLD if dist.get_world_size() > 1 else None
@@ -55,7 +58,7 @@ def connect(
         barrier(group, device)
     name = "cpu" if device.type == "cpu" else str(device)
     client = Client(servers, device=name, **ranks, **options)
-    client._torch = Session(client, group)
+    client._torch = Session(client, None if client.shares else group)
     _default[:] = [client]
     return client
 
@@ -66,7 +69,7 @@ def session_of(client: Client | None) -> "Session":
             raise InvalidError("there is no client: call psd.torch.connect first, or pass client=")
         client = _default[0]
     if client._torch is None:
-        if client.ranks > 1:
+        if client.ranks > 1 and not client.shares:
             raise InvalidError("open the client of one rank of several with psd.torch.connect")
         client._torch = Session(client, None)
     session: Session = client._torch
@@ -105,7 +108,8 @@ class Session:
         client = self.client
         if client._step is None:
             step = client.last_step
-            if step and not client._options["warm_start"]:
+            joins = client._options["mode"] in ("shared", "direct") or client._after_steps
+            if step and not joins and not client._options["warm_start"]:
                 raise Error(
                     f'job "{client.job}" stands at step {step}, but this program has loaded no '
                     "dense state: resume with psd.torch.load(), name another job, or connect with "
@@ -132,7 +136,7 @@ class Session:
 
     def alone(self, action: Callable[[Client], None], *, keep_changes: bool) -> None:
         """Runs `action` once, on a client that is the job's only rank."""
-        if self.client.ranks == 1:
+        if not self.exchange:
             action(self.client)
             return
 
