@@ -22,6 +22,7 @@
 /* The commands. Each returns the exit status. */
 int bench_steps(int argc, char **argv);
 int bench_server(int argc, char **argv);
+int bench_sharing(int argc, char **argv);
 int bench_checkpoint(int argc, char **argv);
 
 __attribute__((format(printf, 1, 2))) _Noreturn void die(const char *format, ...);

@@ -8,6 +8,7 @@ int main(int argc, char **argv)
         char *full_name;
         int (*run)(int, char **);
     } commands[] = {{"server", "psd-bench server", bench_server},
+                    {"sharing", "psd-bench sharing", bench_sharing},
                     {"checkpoint", "psd-bench checkpoint", bench_checkpoint}};
     argp_err_exit_status = 2;
     argp_program_version = psd_version();

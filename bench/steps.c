@@ -327,6 +327,7 @@ int bench_steps(int argc, char **argv)
         "Times training steps: prefetch, a sum-pooled pull, and a push.\v"
         "Other commands, each with its own --help:\n"
         "  psd-bench server       rows per server CPU-second, beside Redis\n"
+        "  psd-bench sharing      traffic and time of shared and direct trainers\n"
         "  psd-bench checkpoint   saving and loading\n\n"
         "Example:\n"
         "  psd-bench --case -w all -r resident,host --case -w onehot --width 64\n\n"

@@ -490,6 +490,20 @@ typedef struct psd_stats {
 
 PSD_API int psd_table_stats(psd_table *table, psd_stats *stats);
 
+/* Values and gradients are absolute. A rate is what a weight's next step is scaled by. */
+typedef struct psd_summary {
+    size_t size;
+    uint64_t weights; /* counted; a CTR row's show, click and absent vector are not */
+    double mean_value, max_value;
+    double mean_gradient, max_gradient;
+    double min_rate, mean_rate, max_rate;
+} psd_summary;
+
+/* Scans the whole table. `gradient` is any `count` floats, in host or device memory, such as those
+ * of the coming push; `count` may be 0. */
+PSD_API int psd_table_summarize(psd_table *table, const float *gradient, size_t count,
+                                psd_stream stream, psd_summary *summary);
+
 #ifdef __cplusplus
 }
 #endif

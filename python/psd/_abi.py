@@ -103,6 +103,13 @@ DenseSpec = _struct(
     send_every=c_uint32,
 )
 PushOptions = _struct("psd_push_options", size=c_size_t, batch_size=c_uint32, scale=c_float)
+Summary = _struct(
+    "psd_summary",
+    size=c_size_t,
+    weights=c_uint64,
+    **dict.fromkeys(("mean_value", "max_value", "mean_gradient", "max_gradient"), c_double),
+    **dict.fromkeys(("min_rate", "mean_rate", "max_rate"), c_double),
+)
 TableInfo = _struct("psd_table_info", name=c_char_p, spec=TableSpec, rows=c_uint64, bytes=c_uint64)
 Slot = _struct("psd_python_slot", feature=c_size_t, column=c_size_t, key_add=c_uint64, mean=c_bool)
 Layout = _struct("psd_python_layout", slots=POINTER(Slot), slot_count=c_size_t, key_uses=c_size_t)
@@ -161,6 +168,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "psd_table_limit_cache": (c_int, _P, c_uint64, c_uint64),
     "psd_table_list": (c_int, _P, _P, _P),
     "psd_table_stats": (c_int, _P, _P),
+    "psd_table_summarize": (c_int, _P, _P, c_size_t, _P, _P),
     "psd_python_watch": (None,),
     "psd_python_prefetch": (c_int, _P, _P, _P, _P, _P),
     "psd_python_pull": (c_int, _P, c_uint64, _P, _P, c_size_t, _P),

@@ -210,3 +210,10 @@ class Table:
         stats = _abi.Stats(size=ctypes.sizeof(_abi.Stats))
         self._call(lib.psd_table_stats, ctypes.byref(stats))
         return {name: getattr(stats, name) for name, _ in stats._fields_[1:]}
+
+    def summary(self, gradient: ArrayLike = ()) -> dict[str, float]:
+        """Statistics of the weights, of their rates and of `gradient`, as in psd_summary."""
+        array = np.asarray(gradient, np.float32, order="C")
+        result = _abi.Summary(size=ctypes.sizeof(_abi.Summary))
+        self._call(lib.psd_table_summarize, array.ctypes.data, array.size, 0, ctypes.byref(result))
+        return {name: getattr(result, name) for name, _ in result._fields_[1:]}

@@ -181,6 +181,17 @@ static void checkpoints_are_measured(void **state)
     json_decref(result);
 }
 
+static void staler_rows_take_less_traffic(void **state)
+{
+    (void)state;
+    json_t *cases =
+        parse_lines(BENCH(0, "sharing", "-d", "cpu", "--batch", "32", "--steps", "4", "--json"));
+    assert_int_equal(json_array_size(cases), 4);
+    assert_float_equal(number(json_array_get(cases, 1), NULL, "of_direct"), 1, 0.01);
+    assert_true(number(json_array_get(cases, 3), NULL, "of_direct") < 0.9);
+    json_decref(cases);
+}
+
 static void the_chart_marks_older_figures_and_leaves_out_overrides(void **state)
 {
     (void)state;
@@ -213,6 +224,7 @@ int main(void)
         cmocka_unit_test(bad_options_are_named),
         cmocka_unit_test(the_server_is_compared_with_redis),
         cmocka_unit_test(checkpoints_are_measured),
+        cmocka_unit_test(staler_rows_take_less_traffic),
         cmocka_unit_test(the_chart_marks_older_figures_and_leaves_out_overrides),
     };
     support_program(bench, "psd-bench");

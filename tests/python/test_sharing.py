@@ -103,6 +103,8 @@ def test_numpy_arrays_and_live_readers(folder):
             time.sleep(0.011)
             assert (views[0].pull() == -1).all()
             assert (views[1].pull() == 1).all()
+        wanted = {"weights": 2100, "max_value": 1, "mean_gradient": 2, "max_rate": 0.5}
+        assert array.summary([1, -3]).items() >= wanted.items()
         with pytest.raises(psd.InvalidError, match="shape"):
             array.push(np.ones(3))
 
