@@ -17,6 +17,8 @@ typedef struct psd_planner psd_planner; /* what a backend keeps beside one plan'
 typedef enum psd_memory { PSD_MEMORY_DEVICE, PSD_MEMORY_PINNED } psd_memory;
 
 #define PSD_STAGED PSD_TIER_MAX_ROWS
+#define PSD_MOVE_BITS 18
+#define PSD_MOST_MOVES (1U << PSD_MOVE_BITS) /* in an exchange */
 
 /* The device row at `place` goes out to a host place, and another comes in: from a host place, or
  * from row i of the stage if `in` is PSD_STAGED + i. Either may be PSD_NO_PLACE. */
@@ -26,7 +28,7 @@ typedef struct psd_move {
 
 typedef struct psd_exchange {
     const psd_move *moves;
-    uint32_t count;
+    uint32_t count, host_places;
     uint8_t *host_rows, *stage;
 } psd_exchange;
 

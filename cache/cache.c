@@ -5,7 +5,6 @@
 #include "core/system.h"
 
 #define HOST_PER_DEVICE_BYTE 10
-#define MOST_STAGED_STRIDE 192
 
 /* Half of the device is left for the dense model. Of the host's memory the ranks take a quarter,
  * since a local server may hold every row there too. */
@@ -150,8 +149,6 @@ static int add_table(psd_cache *cache, const psd_table_spec *spec, psd_store sto
     table->spec = *spec;
     table->store = store;
     table->horizon = store.on_demand ? UINT64_MAX : 0;
-    table->staged =
-        psd_tier_stride(psd_layout_of(spec->optimizer.kind, spec->width)) <= MOST_STAGED_STRIDE;
     for (int which = 0; which < PSD_LEVELS; which++)
         psd_level_init(&table->levels[which], table, which);
     table->next = cache->tables;

@@ -52,14 +52,14 @@ static int save_device_rows(psd_level *level, psd_shuttle *s)
     psd_cache_table *table = level->table;
     psd_backend *backend = table->cache->backend;
     uint64_t start = psd_now_ns();
-    PSD_TRY(PSD_CALL(backend, ferry, &level->tier, &s->device, s->incoming, false));
+    PSD_TRY(PSD_CALL(backend, ferry, &level->tier, &s->device, s->stage, false));
     psd_roster staged = {s->device.count, s->device.keys, s->written.places};
     for (uint32_t i = 0; i < staged.count; i++)
         staged.places[i] = i;
     PSD_TRY(psd_await_stream(table->cache, s->finished, backend->swap_stream));
     PSD_COUNT_ROWS(table, device_to_host, staged.count);
     table->stats.device_to_host_ns += psd_now_ns() - start;
-    PSD_TRY(psd_store_transfer(table, &staged, s->incoming, NULL, NULL, NULL));
+    PSD_TRY(psd_store_transfer(table, &staged, s->stage, NULL, NULL, NULL));
     PSD_TRY(PSD_CALL(backend, mark_clean, &level->tier, &s->device));
     return psd_await_stream(table->cache, s->finished, backend->swap_stream);
 }

@@ -13,14 +13,12 @@ typedef struct job {
     psd_tier tier;
     psd_shuttle shuttle;
     float device_fade;
-    bool staged;
     uint32_t *hits;
 } job;
 
 static job job_of(const psd_cache_table *table, const psd_shuttle *shuttle)
 {
-    return (job){table->levels[PSD_HOST].tier, *shuttle, table->levels[PSD_DEVICE].tier.fade,
-                 table->staged, NULL};
+    return (job){table->levels[PSD_HOST].tier, *shuttle, table->levels[PSD_DEVICE].tier.fade, NULL};
 }
 
 /* Even a small trip is worth sharing: each of its visits takes as long as a hand-over. */
@@ -172,8 +170,7 @@ int psd_host_fetch(psd_cache_table *table, psd_shuttle *s)
     uint32_t evictions;
     PSD_TRY(find_places(table, s, homeless, &evictions));
     table->stats.host_index_ns += psd_now_ns() - start;
-    PSD_TRY(
-        psd_store_transfer(table, &s->written, level->tier.rows, &absent, s->incoming, s->found));
+    PSD_TRY(psd_store_transfer(table, &s->written, level->tier.rows, &absent, s->stage, s->found));
 
     start = psd_now_ns();
     job j = job_of(table, s);
@@ -185,41 +182,20 @@ int psd_host_fetch(psd_cache_table *table, psd_shuttle *s)
     return 0;
 }
 
-static void prefetch_move(const job *j, size_t i)
+static void link_victim(const job *j, size_t i)
 {
-    psd_move move = j->shuttle.moves[i];
-    uint32_t place = PSD_MIN(move.in, move.out);
-    if (move.out != PSD_NO_PLACE)
-        psd_prefetch_key(&j->tier, psd_entry_key(j->shuttle.evicted[i]));
-    if (j->staged && place < PSD_STAGED)
-        psd_prefetch_bytes(psd_tier_row(&j->tier, place), j->tier.stride);
-}
-
-static void copy_row(uint8_t *to, const uint8_t *from, size_t stride)
-{
-    for (size_t at = 0; at < stride; at += PSD_ROW_ALIGN)
-        memcpy(to + at, from + at, PSD_ROW_ALIGN);
-}
-
-static void put_one(const job *j, size_t i)
-{
-    const size_t stride = j->tier.stride;
-    psd_move move = j->shuttle.moves[i];
-    if (move.out != PSD_NO_PLACE)
-        psd_tier_link(&j->tier, j->shuttle.evicted[i], move.out);
-    if (j->staged && move.in < PSD_STAGED)
-        copy_row(j->shuttle.incoming + i * stride, psd_tier_row(&j->tier, move.in), stride);
-    if (j->staged && move.out != PSD_NO_PLACE)
-        copy_row(psd_tier_row(&j->tier, move.out), j->shuttle.outgoing + i * stride, stride);
+    if (j->shuttle.moves[i].out != PSD_NO_PLACE)
+        psd_tier_link(&j->tier, j->shuttle.evicted[i], j->shuttle.moves[i].out);
 }
 
 static void put(void *context, size_t begin, size_t end)
 {
     const job j = *(const job *)context;
-    PSD_STAGGER(i, begin, end, prefetch_move(&j, i), put_one(&j, i))
+    PSD_STAGGER(i, begin, end, psd_prefetch_key(&j.tier, psd_entry_key(j.shuttle.evicted[i])),
+                link_victim(&j, i))
 }
 
-/* Enters the victims into the index. For a staged table, it also trades the rows. */
+/* Enters the victims into the index. */
 void psd_host_put(psd_cache_table *table, const psd_shuttle *shuttle)
 {
     job j = job_of(table, shuttle);

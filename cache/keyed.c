@@ -43,7 +43,7 @@ static int ferry(const job *j, bool inward)
     if (!j->table->levels[PSD_DEVICE].rows)
         return 0;
     PSD_TRY(PSD_CALL(cache->backend, ferry, &j->table->levels[PSD_DEVICE].tier, &s->device,
-                     s->incoming, inward));
+                     s->stage, inward));
     return psd_break(cache, psd_await_swaps(cache));
 }
 
@@ -57,7 +57,7 @@ static float *row_at(const job *j, size_t i)
 {
     const psd_tier *host = &j->table->levels[PSD_HOST].tier;
     uint32_t place = j->shuttle->host_places[i];
-    return (float *)(place == PSD_NO_PLACE ? j->shuttle->incoming + i * host->stride
+    return (float *)(place == PSD_NO_PLACE ? j->shuttle->stage + i * host->stride
                                            : psd_tier_row(host, place));
 }
 
@@ -101,7 +101,7 @@ static int get_some(job *j)
         if (!s->uses[i] && !is_padding(j->table, s->device.keys[i]))
             enlist(&s->absent, s->device.keys[i], i);
     }
-    PSD_TRY(psd_store_transfer(j->table, NULL, NULL, &s->absent, s->incoming, s->found));
+    PSD_TRY(psd_store_transfer(j->table, NULL, NULL, &s->absent, s->stage, s->found));
     for (uint32_t nth = 0; nth < s->absent.count; nth++)
         s->uses[s->absent.places[nth]] = s->found[nth];
     psd_pool_run(j->table->cache->pool, s->device.count, GRAIN, read_rows, j);
@@ -153,7 +153,7 @@ static int set_some(job *j)
             enlist(&s->written, s->device.keys[i], i);
     psd_pool_run(j->table->cache->pool, s->device.count, GRAIN, write_rows, j);
     PSD_TRY(ferry(j, true));
-    return psd_store_transfer(j->table, &s->written, s->incoming, NULL, NULL, NULL);
+    return psd_store_transfer(j->table, &s->written, s->stage, NULL, NULL, NULL);
 }
 
 static int run(job *j, int (*some)(job *))

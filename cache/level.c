@@ -49,7 +49,7 @@ void psd_level_init(psd_level *level, psd_cache_table *table, int which)
     psd_cache *cache = table->cache;
     psd_layout layout = psd_layout_of(table->spec.optimizer.kind, table->spec.width);
     psd_backend *owner = which == PSD_DEVICE ? cache->backend : cache->host;
-    bool pinned = which == PSD_HOST && !table->staged && !cache->backend->is_host;
+    bool pinned = which == PSD_HOST && !cache->backend->is_host;
     *level = (psd_level){
         .table = table,
         .which = which,

@@ -4,7 +4,6 @@
 #include "cache/state.h"
 
 #define MOST_BYTES ((size_t)80 << 20)
-#define MOST_ROWS ((size_t)1 << 18)
 #define BUDGET_SHARE 4 /* all of them take at most a quarter of the host budget */
 
 size_t psd_footprint_staging(uint64_t host_budget_bytes)
@@ -50,15 +49,13 @@ static size_t lay_out(psd_shuttle *s, const psd_cache_table *table, uint8_t *mem
     const size_t stride = table->levels[PSD_DEVICE].tier.stride;
     psd_carver carver = {.align = PSD_ROW_ALIGN};
     carver.memory = memory;
-    s->incoming = psd_carve(&carver, count, stride);
-    s->outgoing = psd_carve(&carver, table->staged ? count : 0, stride);
+    s->stage = psd_carve(&carver, count, stride);
     carve_roster(&carver, &s->device, count);
     carve_roster(&carver, &s->absent, count);
     carve_roster(&carver, &s->written, count);
     PSD_CARVE(&carver, s->uses, count);
     PSD_CARVE(&carver, s->evicted, count);
     PSD_CARVE(&carver, s->moves, count);
-    PSD_CARVE(&carver, s->sorted_moves, table->staged ? 0 : count);
     PSD_CARVE(&carver, s->found, count);
     PSD_CARVE(&carver, s->homeless, count);
     PSD_CARVE(&carver, s->host_places, count);
@@ -99,7 +96,7 @@ int psd_shuttle_take(psd_cache_table *table, size_t rows, uint32_t most, psd_shu
                         "rows of this width need %zu bytes of host cache; raise host_cache_bytes",
                         one_row * PSD_SHUTTLES * BUDGET_SHARE);
     size_t fit = 1 + (room - one_row) / (lay_out(s, table, NULL, PSD_ROW_ALIGN) / PSD_ROW_ALIGN);
-    size_t count = psd_div_up(rows, psd_div_up(rows, PSD_MIN(PSD_MIN(fit, most), MOST_ROWS)));
+    size_t count = psd_div_up(rows, psd_div_up(rows, PSD_MIN(PSD_MIN(fit, most), PSD_MOST_MOVES)));
     size_t bytes = lay_out(s, table, NULL, count);
     if (bytes > s->region.bytes)
         PSD_TRY(psd_region_resize(&s->region, PSD_MIN(bytes + bytes / 2, room)));

@@ -72,14 +72,14 @@ typedef struct psd_shuttle {
     psd_roster device; /* the keys, and their places there */
     uint8_t *uses;     /* their counts */
     psd_entry *evicted;
-    psd_move *moves, *sorted_moves;
+    psd_move *moves;
     psd_roster absent; /* keys that no level has, and their positions in `device` */
     bool *found;
     psd_roster written; /* rows for the store */
     uint32_t *homeless; /* positions whose victims need a host place */
     uint32_t *host_places;
     psd_entry *host_evicted;
-    uint8_t *incoming, *outgoing;
+    uint8_t *stage; /* a row for each position in `device` */
 } psd_shuttle;
 
 typedef struct psd_cache_ticket {
@@ -115,7 +115,6 @@ struct psd_cache_table {
     psd_table_spec spec;
     psd_store store;
     psd_level levels[PSD_LEVELS];
-    bool staged;       /* its rows are narrow, so the CPU visits the host cache, not the device */
     uint64_t *skipped; /* pinned */
     psd_stats stats;
 
@@ -239,9 +238,6 @@ void psd_shuttles_account(psd_cache *cache);
 
 /* swap.c */
 int psd_swap_in(psd_cache_ticket *ticket, psd_effort effort);
-
-/* order.c */
-uint32_t psd_moves_sort(psd_pool *pool, psd_shuttle *shuttle, uint32_t host_places);
 
 /* host.c */
 uint32_t psd_host_take(psd_cache_table *table, psd_shuttle *shuttle);

@@ -1,8 +1,8 @@
 /* swap.c: brings a ticket's missing rows to the device, one shuttle at a time.
  *
  * A trip picks device victims, settles the host cache and the store, and then queues the moves and
- * returns. Wide rows are traded by a kernel that visits each host place once, in address order.
- * Such visits are too slow for narrow rows, which the CPU trades through the shuttle instead. */
+ * returns. The CPU only keeps the host index: the device trades the rows, in one visit to each
+ * host place. */
 #include "cache/state.h"
 #include "core/system.h"
 
@@ -52,15 +52,10 @@ static int queue_rows(const trip *t)
     const psd_tier *device = &table->levels[PSD_DEVICE].tier;
     const psd_tier *host = &table->levels[PSD_HOST].tier;
     psd_shuttle *s = t->shuttle;
-    if (table->staged && s->took_in)
-        PSD_TRY(PSD_CALL(backend, ferry, device, &s->device, s->incoming, true));
-    if (!table->staged) {
-        psd_exchange exchange = {s->sorted_moves, psd_moves_sort(table->cache->pool, s, host->used),
-                                 host->rows, s->incoming};
-        PSD_TRY(PSD_CALL(backend, record, s->started, backend->swap_stream));
-        if (exchange.count)
-            PSD_TRY(PSD_CALL(backend, exchange, device, &exchange));
-    }
+    psd_exchange exchange = {s->moves, s->device.count, host->used, host->rows, s->stage};
+    PSD_TRY(PSD_CALL(backend, record, s->started, backend->swap_stream));
+    if (s->took_in || s->took_out)
+        PSD_TRY(PSD_CALL(backend, exchange, device, &exchange));
     psd_origin origin = psd_origin_of(&table->spec);
     return s->absent.count ? PSD_CALL(backend, create, device, &s->absent, &origin) : 0;
 }
@@ -72,25 +67,20 @@ static int commit(trip *t, bool fetched)
     psd_cache *cache = table->cache;
     psd_backend *backend = cache->backend;
     psd_shuttle *s = t->shuttle;
-    if (table->staged && t->evictions)
-        PSD_TRY(psd_await(cache, s->finished, NULL));
     if (!fetched)
         leave_out_absent(t);
     count_trip(t);
     PSD_TRY(PSD_CALL(backend, admit, &table->levels[PSD_DEVICE].tier, &t->ticket->workspace->plan,
                      t->first, &s->device, s->uses));
     PSD_TRY(PSD_CALL(backend, record, cache->sync_event, backend->index_stream));
-
-    if (!table->staged)
-        PSD_TRY(queue_rows(t));
+    PSD_TRY(queue_rows(t));
+    PSD_TRY(PSD_CALL(backend, follow, backend->swap_stream, cache->sync_event));
+    PSD_TRY(PSD_CALL(backend, record, s->finished, backend->swap_stream));
     uint64_t start = psd_now_ns();
-    if (t->evictions || t->host_hits)
+    if (t->evictions)
         psd_host_put(table, s);
     table->stats.host_index_ns += psd_now_ns() - start;
-    if (table->staged)
-        PSD_TRY(queue_rows(t));
-    PSD_TRY(PSD_CALL(backend, follow, backend->swap_stream, cache->sync_event));
-    return PSD_CALL(backend, record, s->finished, backend->swap_stream);
+    return 0;
 }
 
 static int pick_victims(trip *t)
@@ -107,13 +97,7 @@ static int pick_victims(trip *t)
                          .victims = s->evicted};
     PSD_TRY(psd_level_choose(level, choice, &t->evictions));
     table->stats.evict_ns += psd_now_ns() - start;
-    if (!table->staged)
-        return 0;
-    PSD_TRY(PSD_CALL(backend, record, s->started, backend->swap_stream));
-    if (!t->evictions)
-        return 0;
-    PSD_TRY(PSD_CALL(backend, ferry, &level->tier, &s->device, s->outgoing, false));
-    return PSD_CALL(backend, record, s->finished, backend->swap_stream);
+    return 0;
 }
 
 static int make_trip(trip *t)

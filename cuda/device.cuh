@@ -37,6 +37,14 @@ struct psd_tallies {
     uint32_t histogram[PSD_SCORES];
 };
 
+/* Device memory in which the swap stream sorts an exchange. A rank is a rough host place above the
+ * number of a move. */
+struct psd_move_order {
+    psd_move moves[PSD_MOST_MOVES];
+    uint32_t ranks[2][PSD_MOST_MOVES];
+    uint8_t sort_space[PSD_MOST_MOVES];
+};
+
 struct psd_cuda {
     psd_backend base;
     psd_backend_ops ops;
@@ -45,6 +53,7 @@ struct psd_cuda {
     cudaStream_t plan_streams[PSD_PLAN_STREAMS];
     uint32_t plans;
     psd_tallies *tallies;
+    psd_move_order *order;
     uintptr_t known_pages[PSD_KNOWN_PAGES]; /* that callers' arrays were found to be in */
 #define PSD_DRIVER_MEMBER(name) decltype(&::name) name;
     PSD_DRIVER_CALLS(PSD_DRIVER_MEMBER)

@@ -3,6 +3,8 @@
  * Rows cross the link by a kernel that reads and writes pinned host memory. A few thousand threads
  * fill the link. They sit in a few large blocks, since a multiprocessor that holds one is lost to
  * the trainer's matrix products. */
+#include <cub/device/device_radix_sort.cuh>
+
 #include "cuda/device.cuh"
 
 #define CARRY_BLOCKS 8
@@ -12,6 +14,7 @@
 #define ROWS_PER_BLOCK 64 /* that it creates */
 #define UNITS_PER_LINE 8  /* of 16 bytes, in the 128 that cross the link together */
 #define IN_FLIGHT 2
+#define LEAST_SORTED 4096 /* fewer moves are too far apart to gain */
 
 /* A device row, and where it comes from and goes. Any may be NULL. */
 struct route {
@@ -21,10 +24,11 @@ struct route {
 
 struct exchange_routes {
     psd_exchange exchange;
+    const uint32_t *ranks; /* or NULL */
 
     __device__ route operator()(const psd_tier &tier, uint32_t i) const
     {
-        const psd_move move = exchange.moves[i];
+        const psd_move move = exchange.moves[ranks ? ranks[i] % PSD_MOST_MOVES : i];
         route r = {(uint4 *)psd_tier_row(&tier, move.place), NULL, NULL};
         if (move.out != PSD_NO_PLACE)
             r.out = (uint4 *)(exchange.host_rows + (size_t)move.out * tier.stride);
@@ -109,10 +113,45 @@ static int queue_carry(psd_backend *backend, const psd_tier *tier, Routes routes
                            (uint32_t)rows);
 }
 
+static __global__ void rank_moves(psd_exchange exchange, uint32_t shift, psd_move_order *order)
+{
+    const uint32_t i = (uint32_t)psd_thread_index();
+    if (i >= exchange.count)
+        return;
+    const psd_move move = order->moves[i] = exchange.moves[i];
+    uint32_t place = PSD_MIN(PSD_MIN(move.in, move.out), exchange.host_places);
+    order->ranks[0][i] = place >> shift << PSD_MOVE_BITS | i;
+}
+
+/* A GPU reaches host memory half as fast again in address order. */
+static int sort_moves(psd_backend *backend, exchange_routes *routes)
+{
+    psd_move_order *order = psd_cuda_of(backend)->order;
+    const psd_exchange exchange = routes->exchange;
+    const uint32_t shift = psd_bit_width(exchange.host_places >> (32 - PSD_MOVE_BITS));
+    PSD_TRY(psd_launch_for(backend, backend->swap_stream, exchange.count, rank_moves, exchange,
+                           shift, order));
+    cub::DoubleBuffer<uint32_t> ranks(order->ranks[0], order->ranks[1]);
+    size_t bytes = sizeof order->sort_space;
+    PSD_TRY(psd_cuda_check(backend,
+                           cub::DeviceRadixSort::SortKeys(order->sort_space, bytes, ranks,
+                                                          exchange.count, PSD_MOVE_BITS, 32,
+                                                          (cudaStream_t)backend->swap_stream),
+                           "sort moves"));
+    routes->exchange.moves = order->moves;
+    routes->ranks = ranks.Current();
+    return 0;
+}
+
 static int exchange_rows(psd_backend *backend, const psd_tier *tier, const psd_exchange *exchange)
 {
-    uint32_t span = psd_round_up(tier->stride / sizeof(uint4) + UNITS_PER_LINE - 1, UNITS_PER_LINE);
-    return queue_carry(backend, tier, exchange_routes{*exchange}, exchange->count, span);
+    exchange_routes routes = {*exchange, NULL};
+    if (exchange->count >= LEAST_SORTED)
+        PSD_TRY(sort_moves(backend, &routes));
+    uint32_t span = tier->stride / sizeof(uint4);
+    if (span > UNITS_PER_LINE)
+        span = psd_round_up(span + UNITS_PER_LINE - 1, UNITS_PER_LINE);
+    return queue_carry(backend, tier, routes, exchange->count, span);
 }
 
 static int ferry(psd_backend *backend, const psd_tier *tier, const psd_roster *roster,

@@ -32,13 +32,20 @@ static void move_row(const job *j, psd_move move)
     }
 }
 
+static void prefetch_move(const job *j, psd_move move)
+{
+    const size_t stride = j->tier->stride;
+    const uint32_t host_place = PSD_MIN(move.in, move.out);
+    psd_prefetch_bytes(psd_tier_row(j->tier, move.place), stride);
+    if (host_place < PSD_STAGED)
+        psd_prefetch_bytes(j->exchange->host_rows + host_place * stride, stride);
+}
+
 static void exchange_rows(void *context, size_t begin, size_t end)
 {
     const job *j = context;
     const psd_move *moves = j->exchange->moves;
-    PSD_STAGGER(i, begin, end,
-                psd_prefetch_bytes(psd_tier_row(j->tier, moves[i].place), j->tier->stride),
-                move_row(j, moves[i]))
+    PSD_STAGGER(i, begin, end, prefetch_move(j, moves[i]), move_row(j, moves[i]))
 }
 
 int psd_cpu_exchange(psd_backend *backend, const psd_tier *tier, const psd_exchange *exchange)
