@@ -131,7 +131,9 @@ int psd_budget_grow(psd_level *level, uint64_t wanted, uint32_t needed, psd_effo
     level->most_needed = PSD_MAX(level->most_needed, needed);
     if (capacity >= PSD_MIN(wanted, level->most_rows))
         return 0;
-    uint64_t step = level->region.bytes < DOUBLE_BELOW_BYTES ? capacity : capacity / 4;
+    /* Each growth builds a new index, which a GPU does in moments. */
+    uint32_t share = level->region.owner->is_host ? 4 : 16;
+    uint64_t step = level->region.bytes < DOUBLE_BELOW_BYTES ? capacity : capacity / share;
     wanted = PSD_MAX(wanted, capacity + PSD_MAX(step, LEAST_ROWS));
     for (;;) {
         uint32_t target = (uint32_t)PSD_MIN(wanted, level->most_rows);
