@@ -2,6 +2,7 @@
 #include <math.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -467,6 +468,62 @@ static void checkpoints_come_by_themselves(void **state)
     }
 }
 
+static atomic_bool enough;
+
+/* At any moment the counts fall from the first key to the last, by 1 at most. */
+static void *count_in_order(void *table)
+{
+    for (size_t i = 0; !enough; i = (i + 1) % BATCH)
+        if (push_keys(table, &all_keys[i], 1, -1) < 0)
+            return table;
+    return NULL;
+}
+
+static void a_checkpoint_under_writes_shows_one_moment(void **state)
+{
+    rig *r = rig_start(*state, 3);
+    psd_client *writer = open_client(sharing(r, PSD_MODE_DIRECT));
+    psd_client *saver = open_client(sharing(r, PSD_MODE_DIRECT));
+    pthread_t thread;
+    float rows[SAVED_FLOATS] = {0};
+    assert_int_equal(
+        pthread_create(&thread, NULL, count_in_order, table_of(writer, counter_spec())), 0);
+    unsigned torn = 0;
+    for (unsigned round = 0; round < 8 || rows[0] < 2; round++) {
+        assert_ok(psd_checkpoint(saver, NULL));
+        read_saved(r, NULL, rows);
+        for (size_t i = WIDTH; i < (size_t)BATCH * WIDTH; i += WIDTH)
+            torn += rows[i] > rows[i - WIDTH] || rows[i] < rows[0] - 1;
+    }
+    enough = true;
+    void *failed;
+    pthread_join(thread, &failed);
+    assert_null(failed);
+    assert_int_equal(torn, 0);
+    assert_ok(psd_close(saver));
+    assert_ok(psd_close(writer));
+}
+
+static void a_refused_write_is_never_sent_again(void **state)
+{
+    rig *r = *state;
+    rig_plan(r, 1);
+    r->nodes[0].options.max_memory = 8 << 20;
+    node_start(&r->nodes[0]);
+    psd_client *stayer = open_client(sharing(r, PSD_MODE_DIRECT));
+    psd_client *client = open_client(sharing(r, PSD_MODE_SHARED));
+    psd_table *table = table_of(client, counter_spec());
+    add_one(client, table, 0);
+    assert_ok(psd_flush(table));
+    assert_code(set_rows(open_table(stayer, "filler"), 0, 1000000, 1), PSD_EFULL);
+    assert_ok(push_keys(table, all_keys, KEYS, -1));
+    assert_fails(psd_flush(table), PSD_EFULL, "max_memory");
+    assert_fails(psd_flush(table), PSD_ESTALE, "max_memory");
+    assert_code(psd_close(client), PSD_ESTALE);
+    assert_int_equal(pulled(table_of(stayer, counter_spec()), 0), 1);
+    psd_abandon(stayer);
+}
+
 static psd_dense_spec dense_spec(const float *initial, uint32_t send_every)
 {
     return (psd_dense_spec){sizeof(psd_dense_spec), DENSE, counter_spec().optimizer, initial,
@@ -555,6 +612,8 @@ int main(int argc, char **argv)
         RIG_TEST(a_dead_or_missing_rank_is_named),
         RIG_TEST(a_restart_keeps_the_gradients_of_a_step),
         RIG_TEST(checkpoints_come_by_themselves),
+        RIG_TEST(a_checkpoint_under_writes_shows_one_moment),
+        RIG_TEST(a_refused_write_is_never_sent_again),
         RIG_TEST(dense_arrays_are_shared_and_saved),
         RIG_TEST(what_cannot_be_shared_is_refused),
     };
