@@ -407,8 +407,8 @@ static int erase(psd_rowset *set, stripe *s, shard *h, uint64_t key, uint32_t ma
     return 0;
 }
 
-static inline int apply(psd_rowset *set, stripe *s, const probe *p, const uint8_t *record,
-                        uint32_t mark)
+PSD_INLINE int apply(psd_rowset *set, stripe *s, const probe *p, const uint8_t *record,
+                     uint32_t mark)
 {
     shard *h = shard_of(set, p->hash);
     uint32_t *old = place_of(set, h, p);
