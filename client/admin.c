@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "client/client.h"
-#include "core/compose.h"
 
 int psd_admin_keygen(psd_role role, const char *path)
 {
@@ -167,22 +166,8 @@ int psd_admin_edit(const psd_options *options, psd_client **editor)
 
 static int load(psd_table *table, const psd_rows *rows, const uint32_t *unseen)
 {
-    const psd_table_spec *spec = &table->spec;
-    size_t stride = PSD_KEY_BYTES + table->row_bytes;
-    psd_buffer entries = {0};
     PSD_TRY(psd_check_writer(table->client));
-    PSD_TRY(psd_rows_check(spec, rows));
-    PSD_TRY(psd_buffer_reset(&entries, rows->count * stride));
-    for (size_t i = 0; i < rows->count; i++) {
-        uint8_t *entry = memcpy(entries.data + i * stride, &rows->keys[i], PSD_KEY_BYTES);
-        psd_row_compose(spec, rows->weights + i * spec->width,
-                        rows->state ? rows->state + i * psd_state_width(spec) : NULL,
-                        (uint32_t)table->client->step - (unseen ? unseen[i] : 0),
-                        (float *)(entry + PSD_KEY_BYTES));
-    }
-    int rc = psd_store_entries(table, &entries);
-    psd_buffer_free(&entries);
-    return rc;
+    return psd_store_aged_rows(table, rows, PSD_MERGE__REPLACE, table->client->step, unseen);
 }
 
 int psd_admin_load(psd_table *table, const psd_rows *rows, const uint32_t *unseen)

@@ -202,6 +202,10 @@ int psd_store_entries(psd_table *table, const psd_buffer *entries);
 /* The same for rows that it checks, with REPLACE or IF_ABSENT. */
 int psd_store_rows(psd_table *table, const psd_rows *rows, PsdMerge merge);
 
+/* The same, with row i last pushed unseen[i] steps before `step`; `unseen` may be NULL. */
+int psd_store_aged_rows(psd_table *table, const psd_rows *rows, PsdMerge merge, uint64_t step,
+                        const uint32_t *unseen);
+
 /* ---- share.c and meeting.c. These are called in turn. ---- */
 
 int psd_share_check(const char *name, const psd_table_spec *spec, psd_sharing sharing);

@@ -246,7 +246,8 @@ int psd_store_entries(psd_table *table, const psd_buffer *entries)
     return put_entries(table, entries, PSD_MERGE__REPLACE);
 }
 
-int psd_store_rows(psd_table *table, const psd_rows *rows, PsdMerge merge)
+int psd_store_aged_rows(psd_table *table, const psd_rows *rows, PsdMerge merge, uint64_t step,
+                        const uint32_t *unseen)
 {
     const psd_table_spec *spec = &table->spec;
     const size_t stride = PSD_KEY_BYTES + table->row_bytes;
@@ -262,7 +263,7 @@ int psd_store_rows(psd_table *table, const psd_rows *rows, PsdMerge merge)
             memcpy(entries.data + at, &rows->keys[i], PSD_KEY_BYTES);
             psd_row_compose(spec, rows->weights + i * spec->width,
                             rows->state ? rows->state + i * state_width : NULL,
-                            (uint32_t)table->client->step + 1,
+                            (uint32_t)step - (unseen ? unseen[i] : 0),
                             (float *)(entries.data + at + PSD_KEY_BYTES));
         }
         if (rc == 0)
@@ -270,4 +271,9 @@ int psd_store_rows(psd_table *table, const psd_rows *rows, PsdMerge merge)
     }
     psd_buffer_free(&entries);
     return rc;
+}
+
+int psd_store_rows(psd_table *table, const psd_rows *rows, PsdMerge merge)
+{
+    return psd_store_aged_rows(table, rows, merge, table->client->step + 1, NULL);
 }
