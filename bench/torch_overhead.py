@@ -6,8 +6,8 @@ only allocates its output, with a torch optimizer whose step does nothing.
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -18,21 +18,24 @@ import psd.torch
 from psd._abi import lib
 
 BATCH, WIDTH = 4, 8
-in_library = [0.0]
+PHASES = ("loader", "forward", "backward", "step", "zero_grad")
+CALLS = ("psd_python_prefetch", "psd_python_pull", "psd_python_push", "psd_step")
+Step = tuple[list[float], list[tuple[str, float, float]]]  # between phases; each call's start, end
+calls: list[tuple[str, float, float]] = []
 
 
 def time_library_calls() -> None:
-    def timed(function: Any) -> Any:
+    def timed(name: str, function: Any) -> Any:
         def call(*arguments: Any) -> Any:
-            start = time.perf_counter()
+            start = perf_counter()
             result = function(*arguments)
-            in_library[0] += time.perf_counter() - start
+            calls.append((name, start, perf_counter()))
             return result
 
         return call
 
-    for name in "python_prefetch", "python_pull", "python_push", "step":
-        setattr(lib, f"psd_{name}", timed(getattr(lib, f"psd_{name}")))
+    for name in CALLS:
+        setattr(lib, name, timed(name, getattr(lib, name)))
 
 
 class Allocate(torch.autograd.Function):
@@ -51,23 +54,55 @@ class Idle(torch.optim.Optimizer):
         return None
 
 
-def microseconds(steps: int, *kinds: Callable[[], object]) -> list[tuple[float, float]]:
-    """For each kind of step, the median time outside the library and in it. They take turns."""
-    samples: list[list[tuple[float, float]]] = [[] for _ in kinds]
+def time_step(
+    load: Callable[[], object], forward: Callable[[], Tensor], gradient: Tensor, optimizer: Any
+) -> Step:
+    calls.clear()
+    marks = [perf_counter()]
+    load()
+    marks.append(perf_counter())
+    output = forward()
+    marks.append(perf_counter())
+    output.backward(gradient)
+    del output
+    marks.append(perf_counter())
+    optimizer.step()
+    marks.append(perf_counter())
+    optimizer.zero_grad()
+    marks.append(perf_counter())
+    return marks, calls.copy()
+
+
+def split(step: Step) -> dict[str, float]:
+    """The seconds of each phase outside the library, and of each call of the library."""
+    marks, made = step
+    times = {
+        phase: end - start - sum(stop - at for _, at, stop in made if start <= at < end)
+        for phase, start, end in zip(PHASES, marks, marks[1:], strict=False)
+    }
+    return {
+        **times,
+        **{name: stop - at for name, at, stop in made},
+        "total": sum(times.values()),
+        "autograd": times["forward"] + times["backward"],
+        "library": sum(stop - at for _, at, stop in made),
+    }
+
+
+def microseconds(steps: int, *kinds: tuple[Any, ...]) -> list[dict[str, float]]:
+    """The medians for each kind of step. They take turns."""
+    samples: list[list[Step]] = [[] for _ in kinds]
     for _ in range(10):
-        for step, kept in zip(kinds, samples, strict=True):
+        for kind, kept in zip(kinds, samples, strict=True):
             now()
-            for _ in range(steps // 10 + 1):
-                in_library[0], start = 0.0, time.perf_counter()
-                step()
-                kept.append((time.perf_counter() - start - in_library[0], in_library[0]))
+            kept += [time_step(*kind) for _ in range(steps // 10 + 1)]
     return [
-        (1e6 * statistics.median(s[0] for s in kept), 1e6 * statistics.median(s[1] for s in kept))
-        for kept in samples
+        {name: 1e6 * statistics.median(each[name] for each in times) for name in times[0]}
+        for times in (list(map(split, kept)) for kept in samples)
     ]
 
 
-def measure(client: psd.Client, count: int, steps: int) -> None:
+def measure(client: psd.Client, count: int, args: argparse.Namespace) -> None:
     names = [f"feature{number}" for number in range(count)]
     module = psd.torch.EmbeddingBagCollection(dict.fromkeys(names, WIDTH))
     optimizer = psd.torch.RowwiseAdagrad(module)
@@ -75,42 +110,36 @@ def measure(client: psd.Client, count: int, steps: int) -> None:
     batch = psd.torch.KeyedJaggedTensor.from_dict(ids)
     gradient = torch.randn(BATCH, count * WIDTH, device=client.device)
     parameter = torch.nn.Parameter(torch.empty(0, device=client.device))
-    idle = Idle([parameter], {})
     loader = iter(psd.torch.prefetch(iter(lambda: batch, None), lambda each: {module: each}))
 
-    def autograd() -> None:
-        Allocate.apply(parameter, gradient).backward(gradient)
-
-    def baseline() -> None:
-        autograd()
-        idle.step()
-        idle.zero_grad()
-
-    def plain() -> None:
-        module(batch).values().backward(gradient)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    def ahead() -> None:
-        next(loader)
-        plain()
-
-    (bare, _), (base, _), *results = microseconds(steps, autograd, baseline, plain, ahead)
-    print(
-        f"{count} features on {client.device}: baseline {base:.0f} us, of which autograd {bare:.0f}"
+    base, plain, ahead = microseconds(
+        args.steps,
+        (int, lambda: Allocate.apply(parameter, gradient), gradient, Idle([parameter], {})),
+        (int, lambda: module(batch).values(), gradient, optimizer),
+        (loader.__next__, lambda: module(batch).values(), gradient, optimizer),
     )
-    for label, (python, library) in zip(("plain", "look-ahead"), results, strict=True):
-        print(
-            f"  {label}: adds {python - base:.0f} us to the baseline, {python - bare:.0f} to "
-            f"autograd alone; {library:.0f} more pass in libpsd, waits included"
-        )
+    print(f"{count} features on {client.device}:")
+    for label, times in ("baseline", base), ("plain", plain), ("look-ahead", ahead):
+        total = times["total"]
+        if times is base:
+            print(f"  baseline: {total:.0f} us, of which autograd {base['autograd']:.0f}")
+        else:
+            print(
+                f"  {label}: adds {total - base['total']:.0f} us to the baseline, "
+                f"{total - base['autograd']:.0f} to autograd alone; {times['library']:.0f} more "
+                "pass in libpsd, waits included"
+            )
+        if args.breakdown:
+            parts = [name for name in times if name in PHASES or name.startswith("psd_")]
+            print("   ", ", ".join(f"{name} {times[name]:.1f}" for name in parts))
 
 
 if __name__ == "__main__":
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--steps", type=dlrm.positive, default=400)
-    args = options.parse_args()
+    options.add_argument("--breakdown", action="store_true", help="by phase and library call")
+    arguments = options.parse_args()
     time_library_calls()
     with scratch_client() as opened:
         for features in 26, 100:
-            measure(opened, features, args.steps)
+            measure(opened, features, arguments)

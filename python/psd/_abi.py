@@ -5,8 +5,6 @@ import operator
 import os
 import signal
 import struct
-import threading
-import time
 from ctypes import (
     POINTER,
     c_bool,
@@ -21,6 +19,8 @@ from ctypes import (
     c_void_p,
 )
 from pathlib import Path
+from threading import get_ident, main_thread
+from time import monotonic, sleep
 from typing import Any
 
 # The shim links libpsd, so both libraries' symbols are found through it.
@@ -202,7 +202,7 @@ for _name, (_result, *_arguments) in FUNCTIONS.items():
 INTERRUPTED = ctypes.cast(lib.psd_python_interrupted, c_void_p)
 _main_thread_state = c_int.in_dll(lib, "psd_python_state")
 _next_watch = 0.0
-_MAIN_THREAD = threading.main_thread().ident
+_MAIN_THREAD = main_thread().ident
 
 
 class Error(RuntimeError):
@@ -228,29 +228,48 @@ def error(message: str, code: str) -> Error:
 def _watch_sigint() -> None:
     """signal.signal() displaces the shim's handler. Looking costs system calls, so it is rare."""
     global _next_watch
-    _next_watch = time.monotonic() + 0.02
+    _next_watch = monotonic() + 0.02
     # A handler of the program's own means that it wants to finish what it is doing.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         lib.psd_python_watch()
 
 
-def call(thread: int, function: Any, arguments: tuple[Any, ...]) -> Any:
-    """Calls the library from this thread so that Ctrl-C ends its waits, and raises its error."""
-    if thread != _MAIN_THREAD:
-        result = function(*arguments)
-    else:
-        if time.monotonic() > _next_watch:
-            _watch_sigint()
+class Gate:
+    """Lets calls into the library until it is shut."""
+
+    __slots__ = ("_threads", "is_open")
+
+    def __init__(self, is_open: bool = True) -> None:
+        self.is_open = is_open
+        self._threads: list[int] = []  # of each call in progress
+
+    def call(self, function: Any, *arguments: Any) -> Any:
+        """Calls so that Ctrl-C ends the library's waits, and raises the library's error."""
+        thread = get_ident()
+        self._threads.append(thread)
         try:
-            _main_thread_state.value = 1
+            if not self.is_open:
+                raise InvalidError("the client is closed")
+            if thread == _MAIN_THREAD:
+                if monotonic() > _next_watch:
+                    _watch_sigint()
+                _main_thread_state.value = 1
             result = function(*arguments)
         finally:
-            _main_thread_state.value = 0
-    if result and result < 0:
-        if result == PYTHON_ENOMEM:
-            raise MemoryError
-        raise error(lib.psd_last_error().decode(errors="replace"), ERRORS[result])
-    return result
+            if thread == _MAIN_THREAD:
+                _main_thread_state.value = 0
+            self._threads.remove(thread)
+        if result and result < 0:
+            if result == PYTHON_ENOMEM:
+                raise MemoryError
+            raise error(lib.psd_last_error().decode(errors="replace"), ERRORS[result])
+        return result
+
+    def shut(self) -> None:
+        """Returns once other threads' calls have ended."""
+        self.is_open = False
+        while set(self._threads) - {get_ident()}:
+            sleep(0.001)
 
 
 def text(what: str, value: str | os.PathLike[str] | None) -> bytes | None:

@@ -7,9 +7,7 @@ import datetime
 import math
 import os
 import sys
-import time
 from collections.abc import Callable, Mapping
-from threading import get_ident
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from numpy.typing import ArrayLike
@@ -85,7 +83,7 @@ class Client:
         self.rank, self.ranks = rank, ranks
         self._pid = os.getpid()
         self._handle: int | None = None
-        self._calls: list[int] = []  # the thread of each call in progress
+        self._gate = _abi.Gate(is_open=False)
         self._tables: dict[str, Table] = {}
         self._changes = 0  # goes up whenever rows change
         self._changed_at: dict[str | None, int] = {}  # by table; None stands for all
@@ -117,10 +115,11 @@ class Client:
             setattr(options, name, unsigned(name, given[name]))
         handle = ctypes.c_void_p()
         try:
-            _abi.call(get_ident(), lib.psd_open, (ctypes.byref(options), ctypes.byref(handle)))
+            _abi.Gate().call(lib.psd_open, ctypes.byref(options), ctypes.byref(handle))
         finally:
             self._handle = handle.value
             if self._handle:
+                self._gate.is_open = True
                 atexit.register(self._at_exit, getattr(sys, "last_value", None))
 
     def _at_exit(self, earlier_exception: BaseException | None) -> None:
@@ -132,11 +131,11 @@ class Client:
         if not self._handle or self._pid != os.getpid():
             return
         self._detach_tables()
+        self._gate.shut()
         handle, self._handle = self._handle, None
         atexit.unregister(self._at_exit)
-        while set(self._calls) - {get_ident()}:  # they use what is about to be freed
-            time.sleep(0.001)
-        _abi.call(get_ident(), function, (handle,))
+        if handle:  # unless another thread has ended it meanwhile
+            _abi.Gate().call(function, handle)
 
     def _detach_tables(self) -> None:
         for table in self._tables.values():
@@ -165,18 +164,8 @@ class Client:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a psd.Client cannot be copied or pickled: open one in each process")
 
-    def _guarded(self, function: Any, *arguments: Any) -> Any:
-        thread = get_ident()
-        self._calls.append(thread)
-        try:
-            if not self._handle:
-                raise InvalidError("the client is closed")
-            return _abi.call(thread, function, arguments)
-        finally:
-            self._calls.remove(thread)
-
     def _call(self, function: Any, *arguments: Any) -> Any:
-        return self._guarded(function, self._handle, *arguments)
+        return self._gate.call(function, self._handle, *arguments)
 
     def _note_change(self, table: str | None) -> None:
         self._changes = self._changed_at[table] = self._changes + 1
@@ -251,8 +240,11 @@ class Client:
         """Declares a step complete, from 1. `state` is saved with a checkpoint of this step."""
         if not isinstance(state, bytes):
             raise TypeError(f"the state must be bytes, not {type(state).__name__}")
+        self._declare(unsigned("the step", step), state)
+
+    def _declare(self, step: int, state: bytes) -> None:
         try:
-            self._guarded(lib.psd_step, self._handle, unsigned("the step", step), state, len(state))
+            self._gate.call(lib.psd_step, self._handle, step, state, len(state))
             self._step = step
         except (Error, KeyboardInterrupt):
             with contextlib.suppress(Error):  # a client that has lost its job cannot tell
@@ -260,7 +252,8 @@ class Client:
                     self._step = step
                     self._pull_dense()
             raise
-        self._pull_dense()
+        if self._after_steps:
+            self._pull_dense()
 
     def _pull_dense(self) -> None:
         for pull in self._after_steps:

@@ -74,7 +74,7 @@ class Table:
         self._handle, self._tickets, self._scans = None, set(), set()
 
     def _call(self, function: Any, *arguments: Any) -> Any:
-        return self.client._guarded(function, self._handle or self._open(None), *arguments)
+        return self.client._gate.call(function, self._handle or self._open(None), *arguments)
 
     def _release(self, tickets: set[int], ticket: int) -> None:
         """Ends a ticket, if it is still among the set that it was opened in. Never raises."""
@@ -87,7 +87,7 @@ class Table:
         if scan in scans:
             scans.discard(scan)
             with contextlib.suppress(Error):
-                self.client._guarded(lib.psd_scan_close, scan)
+                self.client._gate.call(lib.psd_scan_close, scan)
 
     @property
     def spec(self) -> TableSpec:
@@ -171,7 +171,7 @@ class Table:
 
         try:
             while scan in scans:
-                self.client._guarded(lib.psd_scan_next, scan, ctypes.byref(rows))
+                self.client._gate.call(lib.psd_scan_next, scan, ctypes.byref(rows))
                 if not rows.count:
                     return
                 yield Rows(

@@ -233,6 +233,27 @@ def test_gradients_are_never_lost_or_changed_silently(device):
     assert module.table.count() == 0
 
 
+def test_a_rate_that_is_a_tensor_may_change_in_place():
+    module, rate = Embedding(1, init=psd.constant(0)), torch.tensor(1.0)
+    optimizer = psd.torch.SGD(module, lr=rate)
+    for _ in range(2):
+        module(torch.tensor([1])).sum().backward()
+        optimizer.step()
+        rate *= 10
+    assert module.table.get([1]) == -11
+
+
+def test_the_profiler_and_gradient_hooks_see_a_step():
+    module = Embedding(1, init=psd.constant(0))
+    optimizer = psd.torch.SGD(module, lr=1)
+    module.rows.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    with torch.autograd.profiler.profile() as profile:
+        module(torch.tensor([1])).sum().backward()
+        optimizer.step()
+    assert module.table.get([1]) == -1
+    assert "Optimizer.step#SGD.step" in {event.name for event in profile.function_events}
+
+
 def test_a_gradient_that_is_not_finite_is_skipped_with_a_warning(device):
     module = Embedding(1, init=psd.constant(1))
     optimizer = psd.torch.SGD(module, lr=1)
@@ -264,6 +285,7 @@ IDS, ONE = torch.tensor([1, 2, 3]), torch.tensor([0])
         (lambda: Embedding(4).weight, "load_rows"),
         (lambda: Embedding(4)(IDS.float()), "int32 or int64"),
         (lambda: (Embedding(4, name="t"), Embedding(5, name="t")), "width 4"),
+        (lambda: torch.vmap(Embedding(4))(IDS), "torch.func"),
         (lambda: copy.deepcopy(Embedding(4)), "pickl"),
         (lambda: EmbeddingBag(4, mode="min"), "sum, mean, max"),
         (lambda: EmbeddingBag(4)(IDS), "1 dimension and offsets"),

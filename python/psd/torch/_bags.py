@@ -1,7 +1,6 @@
 """A module's input, and where each table's part of it lies."""
 
 import ctypes
-import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -24,12 +23,13 @@ def signed(key: int) -> int:
     return ctypes.c_int64(key).value
 
 
-def versioned(tensors: Iterable[Tensor | None]) -> list[Tensor]:
-    """Those whose version goes up when they are changed in place."""
-    return [tensor for tensor in tensors if tensor is not None and not tensor.is_inference()]
-
-
-version = operator.attrgetter("_version")
+def _version(tensors: Iterable[Tensor | None]) -> int:
+    """Goes up when any is changed in place, except in inference mode."""
+    total = 0
+    for tensor in tensors:
+        if tensor is not None and not tensor.is_inference():
+            total += tensor._version
+    return total
 
 
 def integers(what: str, tensor: Tensor, device: torch.device) -> Tensor:
@@ -55,7 +55,7 @@ class Bags:
     """Contiguous ids on the client's device, in `size` bags for each feature in turn."""
 
     __slots__ = (
-        "_versions",
+        "_version",
         "_watched",
         "closed",
         "ids",
@@ -78,18 +78,18 @@ class Bags:
     ) -> None:
         self.layouts, self.ids, self.size, self.shape = layouts, ids, size, shape
         self.offsets, self.closed, self.weights = offsets, closed, weights
-        self._watched = watched = versioned((ids, offsets, weights))
-        self._versions = list(map(version, watched))
+        self._watched: tuple[Tensor | None, ...] = ids, offsets, weights
+        self._version = _version(self._watched)
 
     def watch(self, inputs: Iterable[object]) -> None:
         """Adds the tensors that the caller gave, where the bags hold copies."""
         for value in inputs:
             if value is not self.ids and value is not self.offsets and isinstance(value, Tensor):
-                self._watched += versioned((value,))
-                self._versions += map(version, self._watched[len(self._versions) :])
+                self._watched += (value,)
+                self._version += _version((value,))
 
     def unchanged(self) -> bool:
-        return self._versions == list(map(version, self._watched))
+        return self._version == _version(self._watched)
 
     def check_unchanged(self) -> None:
         if not self.unchanged():

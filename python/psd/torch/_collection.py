@@ -92,7 +92,7 @@ class EmbeddingBagCollection(Module):
 
     def _layouts(self, keys: Sequence[str]) -> list[Layout]:
         known = self._known
-        if known is None or known[0] != keys:
+        if known is None or (known[0] != keys and known[0] != list(keys)):
             places = {key: place for place, key in enumerate(keys)}
             if len(places) < len(keys):
                 raise InvalidError("the input names a feature twice")
@@ -103,24 +103,23 @@ class EmbeddingBagCollection(Module):
                 ]
             except KeyError as missing:
                 raise InvalidError(f"the input has no feature {missing}") from None
-            known = self._known = keys, layouts
+            known = self._known = list(keys), layouts
         return known[1]
 
     def _bags(self, *inputs: Any) -> Bags:
         (features,) = inputs
-        if not hasattr(features, "offsets") and not hasattr(features, "lengths"):
+        has_offsets = hasattr(features, "offsets")
+        if not has_offsets and not hasattr(features, "lengths"):
             raise TypeError(f"the input must be a KeyedJaggedTensor, not {type(features).__name__}")
-        if hasattr(features, "variable_stride_per_key"):
-            refuse(variable_stride_per_key=features.variable_stride_per_key())
-        keys, device = list(features.keys()), self._session.device
+        if hasattr(features, "variable_stride_per_key") and features.variable_stride_per_key():
+            refuse(variable_stride_per_key=True)
+        keys, device = features.keys(), self._session.device
         layouts = self._layouts(keys)
         ids = integers("the values", features.values(), device)
-        given = (
-            features.offsets() if hasattr(features, "offsets") else offsets_of(features.lengths())
-        )
+        given = features.offsets() if has_offsets else offsets_of(features.lengths())
         offsets = integers("the offsets", given, device)
         size, rest = divmod(offsets.numel() - 1, len(keys))
-        if rest or size < 0 or (ids.numel() and not size) or ids.dim() != 1 or offsets.dim() != 1:
+        if rest or size < 0 or (not size and ids.numel()) or ids.dim() != 1 or offsets.dim() != 1:
             raise InvalidError(
                 f"values of shape {tuple(ids.shape)} and offsets of shape {tuple(offsets.shape)} "
                 f"are not the same number of bags for each of {len(keys)} features"

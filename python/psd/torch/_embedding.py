@@ -149,17 +149,18 @@ class EmbeddingBag(_OneTable):
         ids = integers("the input", ids, self._session.device)
         closed = self.include_last_offset
         if weights is not None:
-            refuse(**{f'per_sample_weights with mode="{self.mode}"': self.mode != "sum"})
+            if self.mode != "sum":
+                refuse(**{f'per_sample_weights with mode="{self.mode}"': True})
             weights = id_weights(weights, ids)
         if ids.dim() == 2 and offsets is None:
-            size, closed = len(ids), True
+            size, closed = ids.shape[0], True
             if size and not ids.numel():
                 offsets = ids.new_zeros(size + 1)
         elif ids.dim() == 1 and offsets is not None:
             offsets = integers("offsets", offsets, self._session.device)
             if offsets.dim() != 1:
                 raise InvalidError(f"offsets must have 1 dimension, not {offsets.dim()}")
-            size = len(offsets) - closed
+            size = offsets.numel() - closed
             if size < 0 or (not size and len(ids)):
                 raise InvalidError(BAD_OFFSETS)
             if not size:

@@ -1,20 +1,23 @@
-"""From bags to outputs. Making a lookup starts to fetch its rows, and calling it reads them."""
+"""From bags to outputs. Making a lookup starts to fetch its rows, and read() gives them."""
 
 import ctypes
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 
 from psd import InvalidError
 from psd._abi import lib
 from psd.torch._bags import BAD_OFFSETS, Bags, Layout, Pooling
 
+_Number = ctypes.c_uint64 * 1
+
 
 class Ticket:
     """A psd_ticket, released when the last graph or held gradient that refers to it goes."""
 
-    __slots__ = ("_open_in", "_table", "bags", "evaluate", "layout", "number")
+    __slots__ = ("_table", "bags", "evaluate", "layout", "number", "open_in")
 
     def __init__(self, layout: Layout, bags: Bags, evaluate: bool) -> None:
         self.layout, self.bags, self.evaluate = layout, bags, evaluate
@@ -24,69 +27,72 @@ class Ticket:
     def _prefetch(self) -> None:
         rows = self.layout.rows
         table = self._table = rows.table
-        bags, number = self.bags.pack(self.evaluate), ctypes.c_uint64()
-        stream = rows.session.stream()
+        bags, stream, number = self.bags.pack(self.evaluate), rows.session.stream(), _Number()
         try:
-            table._call(
-                lib.psd_python_prefetch, self.layout.address, bags, stream, ctypes.byref(number)
+            rows.session.call(
+                lib.psd_python_prefetch, table._handle, self.layout.address, bags, stream, number
             )
         finally:
-            self.number, self._open_in = number.value, table._tickets
+            self.number, self.open_in = number[0], table._tickets
             if self.number:
-                self._open_in.add(self.number)
+                self.open_in.add(self.number)
 
     def reopened(self) -> int:
         """The number, after a new prefetch if a step or a restore has ended the ticket."""
-        if self.number not in self._open_in:
+        if self.number not in self.open_in:
             self.bags.check_unchanged()
             self._prefetch()
         return self.number
 
-    def pull(self, output: Tensor, stream: int) -> None:
-        number, data, stride = self.reopened(), output.data_ptr(), self.bags.shape[-1]
-        self._table._call(lib.psd_python_pull, number, self.layout.address, data, stride, stream)
-
-    def pushed(self) -> None:
-        self._open_in.discard(self.number)
-
-    def release(self) -> None:
-        if self.number:
-            self._table._release(self._open_in, self.number)
-
-    __del__ = release
+    def __del__(self) -> None:
+        if self.number and self.number in self.open_in:
+            self._table._release(self.open_in, self.number)
 
 
 def _pull(tickets: list[Ticket]) -> Tensor:
-    rows = tickets[0].layout.rows
-    output, stream = rows.new_empty(tickets[0].bags.shape), rows.session.stream()
+    rows, shape = tickets[0].layout.rows, tickets[0].bags.shape
+    output: Tensor = rows.new_empty(*shape)
+    data, stream = output.data_ptr(), rows.session.stream()
     for ticket in tickets:
-        ticket.pull(output, stream)
+        number, layout, table = ticket.reopened(), ticket.layout.address, ticket._table._handle
+        rows.session.call(lib.psd_python_pull, table, number, layout, data, shape[-1], stream)
     return output
 
 
 class _Pull(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tickets: list[Ticket], *parameters: Tensor) -> Tensor:
-        ctx.tickets = [t for t in tickets if t.layout.rows.parameter.requires_grad]
-        return _pull(tickets)
+    def forward(ctx: Any, tickets: tuple[list[Ticket], list[Ticket]], *parameters: Tensor) -> Any:
+        every, ctx.learning = tickets
+        return _pull(every)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *[ticket.layout.rows.hold(ticket, gradient) for ticket in ctx.tickets]
+        return None, *[ticket.layout.rows.hold(ticket, gradient) for ticket in ctx.learning]
+
+
+# Function.apply spends a third of its time on torch.func's transforms, which psd refuses.
+_apply_pull = super(torch.autograd.Function, _Pull).apply  # type: ignore[misc]
 
 
 class Fused:
     """The library pools, and will sum the gradients."""
 
+    __slots__ = ("_tickets",)
+
     def __init__(self, bags: Bags, evaluate: bool) -> None:
         self._tickets = [Ticket(layout, bags, evaluate) for layout in bags.layouts]
 
-    def __call__(self) -> Tensor:
-        parameters = [p for t in self._tickets if (p := t.layout.rows.parameter).requires_grad]
-        if parameters and torch.is_grad_enabled():
-            output: Tensor = _Pull.apply(self._tickets, *parameters)
-            return output
-        return _pull(self._tickets)
+    def read(self) -> Tensor:
+        learning, parameters = [], []
+        if torch.is_grad_enabled():
+            for ticket in self._tickets:
+                if (parameter := ticket.layout.rows.parameter).requires_grad:
+                    learning.append(ticket)
+                    parameters.append(parameter)
+        if not learning:
+            return _pull(self._tickets)
+        output: Tensor = _apply_pull((self._tickets, learning), *parameters)
+        return output
 
 
 class _Distinct:
@@ -107,8 +113,8 @@ class _Distinct:
             raise InvalidError(BAD_OFFSETS)
         self._rows = Fused(layout.rows.unpooled(keys), evaluate)
 
-    def __call__(self) -> Tensor:
-        rows = self._rows()
+    def read(self) -> Tensor:
+        rows = self._rows.read()
         if self._exchange:
             rows = self._exchange.reply(rows, self._route)
         return self._pooling(rows, self._inverse)
@@ -119,8 +125,8 @@ class Unfused:
         self._bags = bags
         self._parts = [_Distinct(layout, bags, evaluate) for layout in bags.layouts]
 
-    def __call__(self) -> Tensor:
-        parts = [part() for part in self._parts]
+    def read(self) -> Tensor:
+        parts = [part.read() for part in self._parts]
         if len(parts) == 1:
             return parts[0].view(self._bags.shape)
         output = parts[0].new_empty(self._bags.shape)
@@ -130,6 +136,8 @@ class Unfused:
 
 
 def look_up(bags: Bags, evaluate: bool) -> Fused | Unfused:
+    if _are_functorch_transforms_active():
+        raise NotImplementedError("psd does not support torch.func's transforms")
     layout = bags.layouts[0]
     learns_weights = bags.weights is not None and bags.weights.requires_grad
     if layout.rows.session.exchange or learns_weights or "max" in layout.modes:

@@ -46,7 +46,9 @@ class Announced:
         weights = self.bags.weights
         if weights is not None and any(getattr(t, "requires_grad", 0) for t in (weights, *inputs)):
             return False
-        same = training == self.training and all(map(_same, inputs, self.inputs))
+        if training != self.training:
+            return False
+        same = all(map(operator.is_, inputs, self.inputs)) or all(map(_same, inputs, self.inputs))
         return same and self.bags.unchanged()
 
 
@@ -104,12 +106,13 @@ class Module(nn.Module):
         raise NotImplementedError
 
     def _announce(self, *inputs: Any) -> Announced:
-        inputs += (None,) * (self._arity - len(inputs))
+        if len(inputs) < self._arity:
+            inputs += (None,) * (self._arity - len(inputs))
         return Announced(inputs, self._bags(*inputs), self.training)
 
     def _claim(self, inputs: tuple[Any, ...]) -> Fused | Unfused | None:
         for each in self._announced:
-            if _same(inputs[0], each.inputs[0]):
+            if inputs[0] is each.inputs[0] or _same(inputs[0], each.inputs[0]):
                 # With other weights or in another mode, it has still brought the rows.
                 self._announced.remove(each)
                 return each.lookup if each.serves(inputs, self.training) else None
@@ -128,7 +131,7 @@ class Module(nn.Module):
                 )
         session.lookups += 1
         lookup = self._claim(inputs) if self._announced else None
-        return (lookup or look_up(self._bags(*inputs), not self.training))()
+        return (lookup or look_up(self._bags(*inputs), not self.training)).read()
 
     # ---- Existing weights and state dicts ----
 

@@ -1,10 +1,12 @@
 """torch's optimizers, extended to rows. Dense parameters are left to the class they derive from."""
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from psd import InvalidError
 from psd._spec import c_optimizer
@@ -21,11 +23,12 @@ class _Optimizer(torch.optim.Optimizer):
 
     def __init__(self, params: Any, *arguments: Any, **options: Any) -> None:
         self._rows: list[list[Rows]] = []  # for each group
-        self._c_optimizers: dict[int, tuple[dict[str, float], bytes]] = {}  # for each group
+        self._c_optimizers: dict[int, tuple[object, bytes]] = {}  # for each group, by its options
         self._sessions: list[Session] = []
         self._has_dense = False
         params = params.parameters() if isinstance(params, nn.Module) else params
         super().__init__(params, *arguments, **options)
+        self._options_of = operator.itemgetter(*self.defaults)
 
     def _settings(self, group: dict[str, Any]) -> dict[str, float]:
         """The group's options, by their names in psd_optimizer."""
@@ -54,16 +57,30 @@ class _Optimizer(torch.optim.Optimizer):
         self._has_dense |= not all(owners)
 
     def _c_optimizer(self, index: int) -> bytes:
-        settings = self._settings(self.param_groups[index])
-        known = self._c_optimizers.get(index)
-        if known is None or known[0] != settings:
-            packed = bytes(c_optimizer(self._kind, settings))
-            known = self._c_optimizers[index] = settings, packed
+        group = self.param_groups[index]
+        options, known = self._options_of(group), self._c_optimizers.get(index)
+        if known is None or known[0] != options:
+            packed = bytes(c_optimizer(self._kind, self._settings(group)))
+            mutable = any(isinstance(o, Tensor | list) for o in (*options, *group.get("betas", ())))
+            known = self._c_optimizers[index] = None if mutable else options, packed
         return known[1]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the rows that have gradients, uses those up, and ends a step of the job."""
+        if (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch._C._autograd._profiler_enabled()
+        ):
+            return self._observed_step(closure)
+        return self._step(closure)
+
+    step.hooked = True  # torch's wrapper takes as long as the step, so it runs only when needed
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -85,6 +102,8 @@ class _Optimizer(torch.optim.Optimizer):
         for session in self._sessions:
             session.end_step()
         return loss
+
+    _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for tables in self._rows:

@@ -9,7 +9,7 @@ import hashlib
 import operator
 import uuid
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -49,10 +49,8 @@ class _Probe(nn.Parameter):
         self._psd_rows.clear()
 
 
-class _Held(NamedTuple):
-    gradient: Tensor  # [bags, columns], with adjacent columns
-    version: int
-    stream: int
+# A gradient of [bags, columns], with adjacent columns; its version; the stream that made it.
+_Held = tuple[Tensor, int, int]
 
 
 class Rows:
@@ -121,8 +119,8 @@ class Rows:
     def clear(self) -> None:
         self.held, self._scale, self._probe_gradient = {}, 1.0, None
 
-    def hold(self, ticket: Ticket, gradient: Tensor) -> Tensor:
-        """Keeps a gradient until the step, and returns the one for the empty parameter."""
+    def hold(self, ticket: Ticket, gradient: Tensor) -> Tensor | None:
+        """Keeps a gradient until the step. The empty parameter gets one only for its hooks."""
         if not self.optimizer:
             raise InvalidError(
                 f'a gradient reached table "{self.name}", which has no optimizer: give the module '
@@ -144,10 +142,11 @@ class Rows:
             gradient = self._gradients()[ticket] + gradient
         self.held[ticket] = self._keep(gradient)
         self._held_at = self.session.lookups
-        return self._nothing
+        hooked = self.parameter._post_accumulate_grad_hooks or self.parameter._backward_hooks
+        return self._nothing if hooked else None
 
     def _keep(self, gradient: Tensor) -> _Held:
-        return _Held(gradient, gradient._version, self.session.stream())
+        return gradient, gradient._version, self.session.stream()
 
     def _gradients(self) -> dict[Ticket, Tensor]:
         """The held gradients, safe to use on the current stream."""
@@ -229,20 +228,24 @@ class Rows:
         if not 1e-30 < abs(self.scale()) < 1e30:  # the library's scale is a float, and never 0
             self._multiply()
         parts = [
-            _abi.GRADIENT.pack(ticket.reopened(), ticket.layout.address, g.data_ptr(), g.stride(0))
+            _abi.GRADIENT.pack(
+                ticket.reopened(), ticket.layout.address, g.data_ptr(), g.stride()[0]
+            )
             for ticket, g in self._gradients().items()
         ]
-        client, stream = self.session.client, self.session.stream()
-        arguments = c_optimizer, b"".join(parts), len(parts), self._scale / client.ranks, stream
-        client._note_change(self.name)
-        was_mid_step, self.session.mid_step = self.session.mid_step, True
+        session, table = self.session, self.table._handle
+        scale, stream = self._scale / session.client.ranks, session.stream()
+        session.client._note_change(self.name)
+        was_mid_step, session.mid_step = session.mid_step, True
         try:
-            self.table._call(lib.psd_python_push, *arguments)
+            session.call(
+                lib.psd_python_push, table, c_optimizer, b"".join(parts), len(parts), scale, stream
+            )
         except Error:  # it has changed nothing
-            self.session.mid_step = was_mid_step
+            session.mid_step = was_mid_step
             raise
         for ticket in self.held:
-            ticket.pushed()
+            ticket.open_in.discard(ticket.number)
         self.clear()
 
 

@@ -86,6 +86,7 @@ class Session:
     def __init__(self, client: Client, group: dist.ProcessGroup | None) -> None:
         self.client = client
         self.device = torch.device(client.device)
+        self.call = client._gate.call
         self.stream: Callable[[], int] = int  # the current one; the CPU's is 0
         if self.device.type == "cuda":  # Triton's way to it, which makes no Stream object
             self.stream = partial(torch._C._cuda_getCurrentRawStream, self.device.index)
@@ -122,7 +123,7 @@ class Session:
     def end_step(self) -> None:
         step = self.current_step() + 1
         try:
-            self.client.step(step)
+            self.client._declare(step, b"")
         except Error as error:
             if error.code != "ENONFINITE":
                 raise
