@@ -3,7 +3,15 @@
 import argparse
 
 import torch
-from torch_workload import clicks, dlrm, id_counts, milliseconds_per_step, parser, scratch_client
+from torch_workload import (
+    batch_count,
+    clicks,
+    dlrm,
+    id_counts,
+    milliseconds_per_step,
+    parser,
+    scratch_client,
+)
 
 import psd.torch
 
@@ -35,7 +43,7 @@ def run(args: argparse.Namespace, share: float) -> float:
         if share < 1:
             table.limit_cache(device_rows=int(share * sum(counts)))
         create_rows(model, optimizer, counts, client.device)
-        seeds = range(args.warmup + args.steps + args.depth)
+        seeds = range(batch_count(args))
         stats = []
         milliseconds = milliseconds_per_step(
             args,

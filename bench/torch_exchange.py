@@ -9,7 +9,14 @@ import warnings
 
 import torch
 import torch.distributed as dist
-from torch_workload import clicks, id_counts, milliseconds_per_step, parser, scratch_client
+from torch_workload import (
+    batch_count,
+    clicks,
+    id_counts,
+    milliseconds_per_step,
+    parser,
+    scratch_client,
+)
 
 import psd.torch
 
@@ -30,7 +37,7 @@ def main() -> None:
         with scratch_client(servers[0], group=dist.group.WORLD) as client:
             module = psd.torch.EmbeddingBagCollection(dict.fromkeys(clicks.FEATURES, args.width))
             optimizer = psd.torch.RowwiseAdagrad(module)
-            seeds = range(rank, (args.warmup + args.steps + args.depth) * ranks, ranks)
+            seeds = range(rank, batch_count(args) * ranks, ranks)
             counts = id_counts(args)
             batches = [
                 clicks.generate(s, args.batch, counts, client.device).features for s in seeds
@@ -63,7 +70,7 @@ def main() -> None:
                     step(batches[0])
                 torch.cuda.set_sync_debug_mode("default")
                 waits = sum("synchronizing CUDA operation" in str(w.message) for w in caught)
-                report += f"; host synchronisations in torch: {waits}"
+                report += f"; host synchronisations: {waits + each['waits']:.0f}"
         dist.barrier()
     if rank == 0:
         print(report)

@@ -21,6 +21,7 @@ import dlrm
 __all__ = ["clicks", "dlrm"]
 
 T = TypeVar("T")
+PROFILED_STEPS = 10
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -31,7 +32,12 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     result.add_argument("--warmup", type=dlrm.positive, default=150)
     result.add_argument("--steps", type=dlrm.positive, default=100)
     result.add_argument("--depth", type=int, default=2, help="of look-ahead")
+    result.add_argument("--profile", action="store_true", help="of ten more steps, by operation")
     return result
+
+
+def batch_count(args: argparse.Namespace) -> int:
+    return int(args.warmup + args.steps + args.depth + args.profile * PROFILED_STEPS)
 
 
 def id_counts(args: argparse.Namespace) -> list[int]:
@@ -64,7 +70,7 @@ def milliseconds_per_step(
     step: Callable[[T], object],
     at_start_and_end: Callable[[], object],
 ) -> float:
-    """`batches` are the warm-up's, the timed ones, and `depth` more for them to look ahead to."""
+    """There are batch_count(args) batches."""
     loader = iter(psd.torch.prefetch(batches, calls, args.depth))
     times = []
     for count in args.warmup, args.steps:
@@ -72,4 +78,11 @@ def milliseconds_per_step(
             step(next(loader))
         times.append(now())
         at_start_and_end()
+    if args.profile:
+        with torch.profiler.profile() as profile:
+            for _ in range(PROFILED_STEPS):
+                step(next(loader))
+            now()
+        order = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
+        print(profile.key_averages().table(sort_by=order, row_limit=30))
     return 1e3 * (times[1] - times[0]) / int(args.steps)

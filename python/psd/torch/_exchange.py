@@ -11,7 +11,7 @@ from psd import Client
 from psd._abi import lib
 
 T = TypeVar("T")
-STATS = ("collectives", "bytes", "bytes_to_others")
+STATS = ("collectives", "bytes", "bytes_to_others", "waits")
 
 
 class Route(NamedTuple):
@@ -40,6 +40,8 @@ class Exchange:
         self.stats = dict.fromkeys(STATS, 0)
         self._device = torch.device(client.device)
         self._wire = _wire(group, self._device)
+        narrowest = torch.uint8 if client.ranks < 256 else torch.int32  # sorts in the fewest passes
+        self._edges = torch.arange(client.ranks + 1, device=self._device).to(narrowest)
 
     def all_to_all(self, data: Tensor, sent: list[int], received: list[int]) -> Tensor:
         data = data.contiguous().to(self._wire)
@@ -56,31 +58,42 @@ class Exchange:
         ones = [1] * self.client.ranks
         return self.all_to_all(value.expand(len(ones)), ones, ones)
 
-    def route(self, keys: Tensor, valid: Tensor, stream: int) -> Route | None:
-        """None, on every rank, if any rank's `valid` is false. Waits for the device once."""
+    def route(self, keys: Tensor, valid: Tensor, stream: int) -> Callable[[], Route | None]:
+        """Queues the exchange of counts. The function that it returns waits for those, and sends
+        the keys; its result is None, on every rank, if any rank's `valid` is false."""
         ranks = self.client.ranks
         keys, order = keys.sort()
         first = torch.ones_like(keys, dtype=torch.bool)
         torch.ne(keys[1:], keys[:-1], out=first[1:])
         owners = torch.empty_like(keys, dtype=torch.int32)
         self.client._call(
-            lib.psd_route, keys.data_ptr(), len(keys), ranks, owners.data_ptr(), stream
+            lib.psd_route, keys.data_ptr(), keys.numel(), ranks, owners.data_ptr(), stream
         )
         # Repeats sort behind the last rank's keys, so no shape depends on how many there are.
-        owners, by_owner = owners.masked_fill_(~first, ranks).to(torch.int16).sort(stable=True)
-        edges = torch.arange(ranks + 1, dtype=owners.dtype, device=keys.device)
-        counts = torch.searchsorted(owners, edges).diff().masked_fill_(~valid, -1)
+        owners = owners.to(self._edges.dtype).masked_fill_(~first, ranks)
+        owners, by_owner = owners.sort(stable=True)
+        counts = torch.searchsorted(owners, self._edges).diff().masked_fill_(~valid, -1)
         ones = [1] * ranks
-        sent, received = torch.stack([counts, self.all_to_all(counts, ones, ones)]).tolist()
-        if min(received) < 0:
-            return None
+        counts = torch.stack([counts, self.all_to_all(counts, ones, ones)])
+        counts, arrived = counts.to("cpu", non_blocking=True), None
+        if keys.is_cuda:
+            arrived = torch.cuda.current_stream(self._device).record_event()
 
-        distinct = by_owner[: sum(sent)]
-        run = first.cumsum(0) - 1
-        places = torch.arange(len(distinct), device=keys.device)
-        place_of_run = torch.empty_like(places).scatter_(0, run[distinct], places)
-        inverse = torch.empty_like(order).scatter_(0, order, place_of_run[run])
-        return Route(inverse, self.all_to_all(keys[distinct], sent, received), sent, received)
+        def send_keys() -> Route | None:
+            if arrived is not None:
+                arrived.synchronize()
+                self.stats["waits"] += 1
+            sent, received = counts.tolist()
+            if min(received) < 0:
+                return None
+            distinct = by_owner[: sum(sent)]
+            run = first.cumsum(0) - 1
+            places = torch.arange(sum(sent), device=self._device)
+            place_of_run = torch.empty_like(places).scatter_(0, run[distinct], places)
+            inverse = torch.empty_like(order).scatter_(0, order, place_of_run[run])
+            return Route(inverse, self.all_to_all(keys[distinct], sent, received), sent, received)
+
+        return send_keys
 
     def reply(self, rows: Tensor, route: Route) -> Tensor:
         """Turns the rows of route.owned into those of the keys that this rank sent."""

@@ -65,7 +65,7 @@ def write_rows(
             keys, values = keys[stored], values[stored]
         if exchange:
             valid = torch.tensor(True, device=device)
-            route = exchange.route(keys.to(device), valid, rows.session.stream())
+            route = exchange.route(keys.to(device), valid, rows.session.stream())()
             assert route
             ordered = values.new_empty(sum(route.sent), values.shape[1])
             ordered[route.inverse.cpu()] = values

@@ -1,6 +1,7 @@
 """From bags to outputs. Making a lookup starts to fetch its rows, and read() gives them."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch._C import _are_functorch_transforms_active
 from psd import InvalidError
 from psd._abi import lib
 from psd.torch._bags import BAD_OFFSETS, Bags, Layout, Pooling
+from psd.torch._exchange import Exchange, Route
 
 _Number = ctypes.c_uint64 * 1
 
@@ -96,36 +98,60 @@ class Fused:
 
 
 class _Distinct:
-    """The rows of one table's distinct keys, from whichever rank owns them, pooled by torch."""
+    """The rows of one table's distinct keys, pooled by torch."""
 
     def __init__(self, layout: Layout, bags: Bags, evaluate: bool) -> None:
-        session = layout.rows.session
-        self._exchange = session.exchange
-        self._pooling = pooling = Pooling(layout, bags)
-        if self._exchange:
-            route = self._exchange.route(pooling.keys, pooling.valid, session.stream())
-            if route is None:
-                raise InvalidError(f"on every rank, {BAD_OFFSETS}")
-            self._route, keys, self._inverse = route, route.owned, route.inverse
-        elif pooling.valid:
-            keys, self._inverse = pooling.keys.unique(return_inverse=True)
-        else:
+        self._pooling = Pooling(layout, bags)
+        if not self._pooling.valid:
             raise InvalidError(BAD_OFFSETS)
+        keys, self._inverse = self._pooling.keys.unique(return_inverse=True)
         self._rows = Fused(layout.rows.unpooled(keys), evaluate)
 
     def read(self) -> Tensor:
-        rows = self._rows.read()
-        if self._exchange:
-            rows = self._exchange.reply(rows, self._route)
-        return self._pooling(rows, self._inverse)
+        return self._pooling(self._rows.read(), self._inverse)
+
+
+class _Exchanged:
+    """The same, with the rows from whichever rank owns them. Every method is collective."""
+
+    def __init__(self, layout: Layout, bags: Bags, evaluate: bool, exchange: Exchange) -> None:
+        self._table, self._evaluate, self._exchange = layout.rows, evaluate, exchange
+        self._pooling = pooling = Pooling(layout, bags)
+        self._send_keys: Callable[[], Route | None] | None = exchange.route(
+            pooling.keys, pooling.valid, layout.rows.session.stream()
+        )
+        self._started: tuple[Route, Fused] | None = None
+
+    def send_keys(self) -> None:
+        send_keys, self._send_keys = self._send_keys, None
+        if send_keys and (route := send_keys()):
+            self._started = route, Fused(self._table.unpooled(route.owned), self._evaluate)
+
+    def read(self) -> Tensor:
+        if not self._started:
+            raise InvalidError(f"on every rank, {BAD_OFFSETS}")
+        route, rows = self._started
+        return self._pooling(self._exchange.reply(rows.read(), route), route.inverse)
 
 
 class Unfused:
     def __init__(self, bags: Bags, evaluate: bool) -> None:
-        self._bags = bags
-        self._parts = [_Distinct(layout, bags, evaluate) for layout in bags.layouts]
+        self._bags, exchange = bags, bags.layouts[0].rows.session.exchange
+        self._parts = [
+            _Exchanged(each, bags, evaluate, exchange)
+            if exchange
+            else _Distinct(each, bags, evaluate)
+            for each in bags.layouts
+        ]
+
+    def send_keys(self) -> None:
+        """Between ranks, rows are fetched only after this, which waits for the device."""
+        for part in self._parts:
+            if isinstance(part, _Exchanged):
+                part.send_keys()
 
     def read(self) -> Tensor:
+        self.send_keys()
         parts = [part.read() for part in self._parts]
         if len(parts) == 1:
             return parts[0].view(self._bags.shape)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
@@ -10,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from psd import Client, InvalidError
+from psd.torch._lookup import Unfused
 from psd.torch._module import Announced, Module
 from psd.torch._session import session_of
 
@@ -51,13 +53,13 @@ class prefetch(Generic[T]):
         if depth < 0:
             raise InvalidError(f"depth is {depth}, and must not be negative")
         self._loader, self._calls, self._depth = loader, calls, depth
-        self._device = session_of(client).device
+        self._session = session_of(client)
 
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
 
     def _announce(self, batch: T) -> tuple[T, list[tuple[Module, Announced]]]:
-        batch = _move(batch, self._device)
+        batch = _move(batch, self._session.device)
         calls = self._calls(batch)
         started = []
         for module, inputs in calls.items() if hasattr(calls, "items") else calls:
@@ -80,6 +82,12 @@ class prefetch(Generic[T]):
                     end = error
             if not queue:
                 break
+            if self._session.exchange:
+                # The newest batch's counts are left on their way, so the device never runs dry.
+                for _, started in itertools.islice(queue, max(2, self._depth)):
+                    for _, each in started:
+                        if isinstance(each.lookup, Unfused):
+                            each.lookup.send_keys()
             batch, started = queue.popleft()
             unused = 0
             try:

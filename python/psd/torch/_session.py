@@ -77,7 +77,8 @@ def session_of(client: Client | None) -> "Session":
 
 
 def exchange_stats(*, client: Client | None = None) -> dict[str, int]:
-    """This rank's all-to-alls so far, the bytes that it gave them, and those for other ranks."""
+    """This rank's all-to-alls so far, the bytes that it gave them, those for other ranks, and its
+    waits for a GPU."""
     exchange = session_of(client).exchange
     return dict(exchange.stats) if exchange else dict.fromkeys(STATS, 0)
 
