@@ -102,6 +102,7 @@ void psd_cache_close(psd_cache *cache)
     psd_unlock_and_tell(cache);
     if (cache->has_thread)
         pthread_join(cache->thread, NULL);
+    psd_host_settle(cache);
     bool entered = PSD_CALL(backend, enter, backend->index_stream) == 0;
     while (cache->tables)
         destroy_table(cache->tables);

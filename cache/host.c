@@ -1,7 +1,8 @@
 /* host.c: the host cache's side of a swap. Each missing row trades places with a device victim.
  *
  * These loops are bound by visits to memory, so each does all it can with a line that it has.
- * The index takes erasures and insertions in separate passes. */
+ * The index takes erasures and insertions in separate passes. The insertions come last, and run in
+ * the background while the device works on the next ticket. */
 #include "cache/cpu/cpu.h"
 #include "cache/state.h"
 #include "core/system.h"
@@ -9,100 +10,115 @@
 #define LEAST_GRAIN 96
 #define MOST_GRAIN 1024
 
-typedef struct job {
-    psd_tier tier;
-    psd_shuttle shuttle;
-    float device_fade;
-    uint32_t *hits;
-} job;
-
-static job job_of(const psd_cache_table *table, const psd_shuttle *shuttle)
+/* Even a small trip is worth sharing: each of its visits takes as long as a hand-over. */
+static psd_loop *begin(psd_cache_table *table, psd_shuttle *s, size_t count, psd_loop_body *body)
 {
-    return (job){table->levels[PSD_HOST].tier, *shuttle, table->levels[PSD_DEVICE].tier.fade, NULL};
+    psd_pool *pool = table->cache->pool;
+    size_t share = psd_div_up(count, psd_pool_threads(pool));
+    s->host = table->levels[PSD_HOST].tier;
+    s->device_fade = table->levels[PSD_DEVICE].tier.fade;
+    return psd_pool_begin(pool, count, PSD_MIN(PSD_MAX(share, LEAST_GRAIN), MOST_GRAIN), body, s);
 }
 
-/* Even a small trip is worth sharing: each of its visits takes as long as a hand-over. */
-static void run(psd_cache_table *table, size_t count, psd_loop_body *body, job *j)
+static void run(psd_cache_table *table, psd_shuttle *s, size_t count, psd_loop_body *body)
 {
-    size_t share = psd_div_up(count, psd_pool_threads(table->cache->pool));
-    psd_pool_run(table->cache->pool, count, PSD_MIN(PSD_MAX(share, LEAST_GRAIN), MOST_GRAIN), body,
-                 j);
+    psd_pool_end(begin(table, s, count, body));
 }
 
 /* The stamp also keeps an emptied place from being chosen while its row is being read. */
-static void lodge(const job *j, size_t i, uint32_t place)
+PSD_INLINE void lodge(const psd_shuttle *s, size_t i, uint32_t place)
 {
-    psd_entry victim = j->shuttle.evicted[i];
-    victim.mark = psd_mark_now(&j->tier, psd_mark_uses(victim.mark));
-    j->tier.entries[place] = victim;
-    j->shuttle.moves[i].out = psd_mark_uses(victim.mark) ? place : PSD_NO_PLACE;
+    const psd_entry victim = s->evicted[i];
+    psd_entry *entry = &s->host.entries[place];
+    __atomic_store_n(&entry->key_low, victim.key_low, __ATOMIC_RELEASE);
+    __atomic_store_n(&entry->key_high, victim.key_high, __ATOMIC_RELEASE);
+    entry->mark = psd_mark_now(&s->host, psd_mark_uses(victim.mark));
+    s->moves[i].out = psd_mark_uses(victim.mark) ? place : PSD_NO_PLACE;
 }
 
-static void unlink_key(const job *j, size_t i)
+/* Another thread may be lodging a victim in a stranger's entry, whose halves could then spell this
+ * key. That thread has erased the tag first. */
+PSD_INLINE uint32_t unlink_key(const psd_tier *tier, uint64_t key)
 {
-    uint64_t key = j->shuttle.device.keys[i];
-    uint32_t place = psd_index_erase(j->tier.index, key, psd_key_hash(key), true);
-    j->shuttle.moves[i] = (psd_move){j->shuttle.device.places[i], place, PSD_NO_PLACE};
+    psd_search search = psd_search_start(tier->index, psd_key_hash(key));
+    while (psd_search_next(tier->index, &search)) {
+        const psd_entry *entry = &tier->entries[psd_search_place(&search)];
+        if (__atomic_load_n(&entry->key_low, __ATOMIC_ACQUIRE) == (uint32_t)key &&
+            __atomic_load_n(&entry->key_high, __ATOMIC_ACQUIRE) == key >> 32 &&
+            __atomic_load_n(psd_search_tag(&search), __ATOMIC_RELAXED) != PSD_VACANT_TAG) {
+            psd_search_erase(tier->index, &search);
+            return psd_search_place(&search);
+        }
+    }
+    return PSD_NO_PLACE;
+}
+
+/* False if the host cache lacks the key. */
+PSD_INLINE bool take_one(const psd_shuttle *s, size_t i)
+{
+    uint32_t place = unlink_key(&s->host, s->device.keys[i]);
+    uint32_t mark = place == PSD_NO_PLACE ? 0 : s->host.entries[place].mark;
+    s->moves[i] = (psd_move){s->device.places[i], place, PSD_NO_PLACE};
+    s->uses[i] = (uint8_t)psd_uses_after(mark, psd_mark_age(&s->host, mark), s->device_fade);
     if (place != PSD_NO_PLACE)
-        psd_prefetch_bytes(&j->tier.entries[place], sizeof(psd_entry));
+        lodge(s, i, place);
+    return place != PSD_NO_PLACE;
 }
 
 static void take(void *context, size_t begin, size_t end)
 {
-    const job j = *(const job *)context;
-    PSD_STAGGER(i, begin, end, psd_prefetch_key(&j.tier, j.shuttle.device.keys[i]),
-                unlink_key(&j, i))
-    uint32_t hits = 0;
-    for (size_t i = begin; i < end; i++) {
-        uint32_t place = j.shuttle.moves[i].in;
-        uint32_t mark = place == PSD_NO_PLACE ? 0 : j.tier.entries[place].mark;
-        j.shuttle.uses[i] =
-            (uint8_t)psd_uses_after(mark, psd_mark_age(&j.tier, mark), j.device_fade);
-        if (place != PSD_NO_PLACE) {
-            lodge(&j, i, place);
-            hits++;
-        }
+    psd_shuttle *lists = context;
+    const psd_shuttle *s = lists;
+    uint32_t absent[MOST_GRAIN];
+    uint32_t count = 0;
+    PSD_SEARCH_EACH(i, begin, end, &s->host, s->device.keys[i],
+                    (absent[count] = (uint32_t)i, count += !take_one(s, i)))
+    if (!count)
+        return;
+    const uint32_t first = psd_atomic_add(&lists->fetched.count, count);
+    uint32_t homeless = 0;
+    for (uint32_t nth = 0; nth < count; nth++) {
+        const uint32_t i = absent[homeless] = s->fetched_for[first + nth] = absent[nth];
+        s->fetched.keys[first + nth] = s->device.keys[i];
+        s->fetched.places[first + nth] = first + nth;
+        homeless += psd_mark_uses(s->evicted[i].mark) != 0;
     }
-    psd_atomic_add(j.hits, hits);
+    memcpy(s->homeless + psd_atomic_add(&lists->homeless_count, homeless), absent,
+           homeless * sizeof *absent);
 }
 
 /* Writes a move for each miss. One that the host cache has gives its place there to its victim.
- * Returns their number. */
-uint32_t psd_host_take(psd_cache_table *table, psd_shuttle *shuttle)
+ * The others are listed in `fetched`. */
+void psd_host_take(psd_cache_table *table, psd_shuttle *s)
 {
+    psd_host_settle(table->cache);
     psd_level_tick(&table->levels[PSD_HOST]);
-    uint32_t hits = 0;
-    job j = job_of(table, shuttle);
-    j.hits = &hits;
-    run(table, shuttle->device.count, take, &j);
-    return hits;
+    s->homeless_count = 0;
+    run(table, s, s->device.count, take);
 }
 
-static void note_changed(void *context, size_t begin, size_t end)
+static void list_changed(void *context, size_t begin, size_t end)
 {
-    const job *j = context;
-    const uint32_t *places = j->shuttle.host_places;
-    PSD_STAGGER(i, begin, end, psd_prefetch_line(psd_tier_flags(&j->tier, places[i])),
-                j->shuttle.found[i] = psd_tier_changed(&j->tier, places[i]))
+    psd_shuttle *s = context;
+    uint32_t changed[MOST_GRAIN];
+    uint32_t count = 0;
+    PSD_STAGGER(i, begin, end, psd_prefetch_line(psd_tier_flags(&s->host, s->host_places[i])),
+                (changed[count] = (uint32_t)i,
+                 count += psd_mark_uses(s->host_evicted[i].mark) &&
+                          *psd_tier_flags(&s->host, s->host_places[i]) & PSD_ROW_DIRTY))
+    const uint32_t first = psd_atomic_add(&s->written.count, count);
+    for (uint32_t nth = 0; nth < count; nth++) {
+        s->written.keys[first + nth] = psd_entry_key(s->host_evicted[changed[nth]]);
+        s->written.places[first + nth] = s->host_places[changed[nth]];
+    }
 }
 
-static void rehouse(void *context, size_t begin, size_t end)
-{
-    const job j = *(const job *)context;
-    const psd_entry *occupants = j.shuttle.host_evicted;
-    PSD_STAGGER(i, begin, end,
-                (psd_prefetch_key(&j.tier, psd_entry_key(occupants[i])),
-                 psd_prefetch_line(&j.tier.entries[j.shuttle.host_places[i]])),
-                (psd_tier_unlink(&j.tier, occupants[i]),
-                 lodge(&j, j.shuttle.homeless[i], j.shuttle.host_places[i])))
-}
-
-/* Finds host places for `count` device victims, and lists the occupants that must be saved. */
-static int find_places(psd_cache_table *table, psd_shuttle *s, uint32_t count, uint32_t *evictions)
+/* Finds host places for the homeless victims, and lists the occupants that must be saved. */
+static int find_places(psd_cache_table *table, psd_shuttle *s, uint32_t *evictions)
 {
     psd_level *level = &table->levels[PSD_HOST];
     /* The rows of the last trips may not have arrived yet. */
-    psd_choice choice = {.wanted = count,
+    psd_choice choice = {.wanted = s->homeless_count,
                          .pinned_age = PSD_SHUTTLES - 1,
                          .places = s->host_places,
                          .victims = s->host_evicted};
@@ -112,50 +128,38 @@ static int find_places(psd_cache_table *table, psd_shuttle *s, uint32_t count, u
         choice.pinned_age = 0;
         rc = psd_level_choose(level, choice, evictions);
     }
-    if (rc < 0 || !*evictions)
-        return rc;
-    job j = job_of(table, s);
-    run(table, count, note_changed, &j);
-    psd_roster written = s->written;
-    for (uint32_t i = 0; i < count; i++) {
-        written.keys[written.count] = psd_entry_key(j.shuttle.host_evicted[i]);
-        written.places[written.count] = j.shuttle.host_places[i];
-        written.count += j.shuttle.found[i];
-    }
-    s->written = written;
-    return 0;
+    if (rc == 0 && *evictions)
+        run(table, s, s->homeless_count, list_changed);
+    return rc;
 }
 
-/* Lists the misses that the host cache lacks, and those of them that have a victim. */
-static uint32_t list_absent(const psd_shuttle s, psd_roster *absent)
+static void rehouse(void *context, size_t begin, size_t end)
 {
-    uint32_t count = 0;
-    uint32_t homeless = 0;
-    for (uint32_t i = 0; i < s.device.count; i++) {
-        bool is_absent = s.moves[i].in == PSD_NO_PLACE;
-        s.absent.keys[count] = s.device.keys[i];
-        s.absent.places[count] = s.homeless[homeless] = i;
-        count += is_absent;
-        homeless += is_absent & (psd_mark_uses(s.evicted[i].mark) != 0);
-    }
-    *absent = (psd_roster){count, s.absent.keys, s.absent.places};
-    return homeless;
+    const psd_shuttle *s = context;
+    PSD_STAGGER(i, begin, end,
+                (psd_prefetch_key(&s->host, psd_entry_key(s->host_evicted[i])),
+                 psd_prefetch_line(&s->host.entries[s->host_places[i]])),
+                (psd_tier_unlink(&s->host, s->host_evicted[i], s->host_places[i]),
+                 lodge(s, s->homeless[i], s->host_places[i])))
 }
 
-/* Completes the moves of the keys that were found, and keeps the others on the list. */
-static uint32_t keep_new(const psd_shuttle s, psd_roster absent)
+/* Completes the moves of the keys that were found, and lists the others. */
+static void list_new(void *context, size_t begin, size_t end)
 {
+    psd_shuttle *s = context;
     uint32_t count = 0;
-    for (uint32_t nth = 0; nth < absent.count; nth++) {
-        uint32_t i = absent.places[nth];
-        if (s.found[nth]) {
-            s.moves[i].in = PSD_STAGED + i;
+    for (size_t nth = begin; nth < end; nth++)
+        count += !s->found[nth];
+    uint32_t next = psd_atomic_add(&s->absent.count, count);
+    for (size_t nth = begin; nth < end; nth++) {
+        const uint32_t i = s->fetched_for[nth];
+        if (s->found[nth]) {
+            s->moves[i].in = PSD_STAGED + (uint32_t)nth;
         } else {
-            absent.keys[count] = absent.keys[nth];
-            absent.places[count++] = s.device.places[i];
+            s->absent.keys[next] = s->fetched.keys[nth];
+            s->absent.places[next++] = s->device.places[i];
         }
     }
-    return count;
 }
 
 /* Asks the store for the other misses, while it takes the rows whose host places their victims
@@ -165,39 +169,45 @@ int psd_host_fetch(psd_cache_table *table, psd_shuttle *s)
 {
     psd_level *level = &table->levels[PSD_HOST];
     uint64_t start = psd_now_ns();
-    psd_roster absent;
-    uint32_t homeless = list_absent(*s, &absent);
     uint32_t evictions;
-    PSD_TRY(find_places(table, s, homeless, &evictions));
+    PSD_TRY(find_places(table, s, &evictions));
     table->stats.host_index_ns += psd_now_ns() - start;
-    PSD_TRY(psd_store_transfer(table, &s->written, level->tier.rows, &absent, s->stage, s->found));
+    PSD_TRY(
+        psd_store_transfer(table, &s->written, level->tier.rows, &s->fetched, s->stage, s->found));
 
     start = psd_now_ns();
-    job j = job_of(table, s);
-    run(table, homeless, rehouse, &j);
+    run(table, s, s->homeless_count, rehouse);
+    run(table, s, s->fetched.count, list_new);
     level->rows -= evictions;
     table->stats.host_evictions += evictions;
-    s->absent.count = keep_new(*s, absent);
     table->stats.host_index_ns += psd_now_ns() - start;
     return 0;
 }
 
-static void link_victim(const job *j, size_t i)
+PSD_INLINE void link_victim(const psd_shuttle *s, size_t i)
 {
-    if (j->shuttle.moves[i].out != PSD_NO_PLACE)
-        psd_tier_link(&j->tier, j->shuttle.evicted[i], j->shuttle.moves[i].out);
+    if (s->moves[i].out != PSD_NO_PLACE)
+        psd_tier_link(&s->host, s->evicted[i], s->moves[i].out);
 }
 
 static void put(void *context, size_t begin, size_t end)
 {
-    const job j = *(const job *)context;
-    PSD_STAGGER(i, begin, end, psd_prefetch_key(&j.tier, psd_entry_key(j.shuttle.evicted[i])),
-                link_victim(&j, i))
+    const psd_shuttle *s = context;
+    PSD_STAGGER(i, begin, end, psd_prefetch_key(&s->host, psd_entry_key(s->evicted[i])),
+                link_victim(s, i))
 }
 
-/* Enters the victims into the index. */
-void psd_host_put(psd_cache_table *table, const psd_shuttle *shuttle)
+/* Starts to enter the victims into the index. */
+void psd_host_put(psd_cache_table *table, psd_shuttle *s)
 {
-    job j = job_of(table, shuttle);
-    run(table, shuttle->device.count, put, &j);
+    table->cache->putting = s;
+    table->cache->put = begin(table, s, s->device.count, put);
+}
+
+/* Comes before any other use of a host index, or of that shuttle. */
+void psd_host_settle(psd_cache *cache)
+{
+    psd_pool_end(cache->put);
+    cache->put = NULL;
+    cache->putting = NULL;
 }

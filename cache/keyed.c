@@ -4,6 +4,7 @@
 
 #include "cache/state.h"
 #include "core/compose.h"
+#include "core/index.h"
 
 #define GRAIN 512
 
@@ -99,11 +100,11 @@ static int get_some(job *j)
     for (uint32_t i = 0; i < s->device.count; i++) {
         s->uses[i] = is_cached(s, i); /* here: whether it has a record */
         if (!s->uses[i] && !is_padding(j->table, s->device.keys[i]))
-            enlist(&s->absent, s->device.keys[i], i);
+            enlist(&s->fetched, s->device.keys[i], i);
     }
-    PSD_TRY(psd_store_transfer(j->table, NULL, NULL, &s->absent, s->stage, s->found));
-    for (uint32_t nth = 0; nth < s->absent.count; nth++)
-        s->uses[s->absent.places[nth]] = s->found[nth];
+    PSD_TRY(psd_store_transfer(j->table, NULL, NULL, &s->fetched, s->stage, s->found));
+    for (uint32_t nth = 0; nth < s->fetched.count; nth++)
+        s->uses[s->fetched.places[nth]] = s->found[nth];
     psd_pool_run(j->table->cache->pool, s->device.count, GRAIN, read_rows, j);
     return 0;
 }

@@ -13,20 +13,20 @@
 #define LEAST_SAMPLE 4096
 
 /* An index without buckets is never read, but its searches still form addresses. */
-static const psd_bucket no_buckets[1];
+static const psd_tag_bucket no_buckets[1];
 
 static size_t lay_out(psd_tier *tier, uint8_t *memory, size_t capacity)
 {
-    psd_carver carver = {.align = sizeof(psd_bucket)};
+    psd_carver carver = {.align = sizeof(psd_tag_bucket)};
     carver.memory = memory;
     tier->capacity = (uint32_t)capacity;
     tier->used = PSD_MIN(tier->used, tier->capacity);
-    tier->index.bucket_count = capacity ? psd_index_buckets_for(capacity) : 0;
+    tier->index.bucket_count = capacity ? psd_tags_buckets_for(capacity) : 0;
     tier->rows = psd_carve(&carver, capacity, tier->stride);
     PSD_CARVE(&carver, tier->entries, capacity);
     PSD_CARVE(&carver, tier->index.buckets, tier->index.bucket_count);
     if (!capacity)
-        tier->index.buckets = (psd_bucket *)no_buckets;
+        tier->index.buckets = (psd_tag_bucket *)no_buckets;
     return carver.bytes;
 }
 
@@ -69,18 +69,29 @@ int psd_level_await(psd_level *level)
     return level->which == PSD_DEVICE ? psd_await_index(level->table->cache) : 0;
 }
 
-/* The entries' old and new spans may overlap, so they go by way of the larger index. */
+/* The entries' old and new spans may overlap, so they go by way of the larger index, in pieces. */
+static int move_entries(psd_backend *backend, const psd_tier *from, const psd_tier *to)
+{
+    const bool grows = to->capacity > from->capacity;
+    const psd_tags between = (grows ? to : from)->index;
+    const size_t room = between.bucket_count * sizeof(psd_tag_bucket) / sizeof(psd_entry);
+    for (size_t done = 0; done < to->used; done += room) {
+        size_t count = PSD_MIN(room, to->used - done);
+        size_t first = grows ? to->used - done - count : done;
+        size_t bytes = count * sizeof(psd_entry);
+        PSD_TRY(PSD_CALL(backend, copy, between.buckets, from->entries + first, bytes,
+                         backend->index_stream));
+        PSD_TRY(PSD_CALL(backend, copy, to->entries + first, between.buckets, bytes,
+                         backend->index_stream));
+    }
+    return 0;
+}
+
 static int reindex(psd_level *level, const psd_tier *to)
 {
     psd_backend *backend = level->region.owner;
-    const psd_tier *from = &level->tier;
-    void *between = (to->capacity > from->capacity ? to : from)->index.buckets;
-    size_t bytes = to->used * sizeof(psd_entry);
     uint32_t *rows = &level->table->cache->results->count;
-    if (bytes) {
-        PSD_TRY(PSD_CALL(backend, copy, between, from->entries, bytes, backend->index_stream));
-        PSD_TRY(PSD_CALL(backend, copy, to->entries, between, bytes, backend->index_stream));
-    }
+    PSD_TRY(move_entries(backend, &level->tier, to));
     PSD_TRY(PSD_CALL(backend, reindex, to, rows));
     PSD_TRY(psd_level_await(level));
     level->rows = *rows;
@@ -92,6 +103,7 @@ int psd_level_resize(psd_level *level, uint32_t capacity)
     psd_cache *cache = level->table->cache;
     psd_region *region = &level->region;
     size_t before = region->bytes;
+    psd_host_settle(cache);
     size_t bytes = psd_footprint_rows(level->tier.layout, capacity);
     if (bytes > before)
         PSD_TRY(psd_region_resize(region, bytes));

@@ -51,11 +51,13 @@ static size_t lay_out(psd_shuttle *s, const psd_cache_table *table, uint8_t *mem
     carver.memory = memory;
     s->stage = psd_carve(&carver, count, stride);
     carve_roster(&carver, &s->device, count);
+    carve_roster(&carver, &s->fetched, count);
     carve_roster(&carver, &s->absent, count);
     carve_roster(&carver, &s->written, count);
     PSD_CARVE(&carver, s->uses, count);
     PSD_CARVE(&carver, s->evicted, count);
     PSD_CARVE(&carver, s->moves, count);
+    PSD_CARVE(&carver, s->fetched_for, count);
     PSD_CARVE(&carver, s->found, count);
     PSD_CARVE(&carver, s->homeless, count);
     PSD_CARVE(&carver, s->host_places, count);
@@ -84,6 +86,8 @@ int psd_shuttle_take(psd_cache_table *table, size_t rows, uint32_t most, psd_shu
 {
     psd_cache *cache = table->cache;
     psd_shuttle *s = &cache->shuttles[cache->next_shuttle++ % PSD_SHUTTLES];
+    if (s == cache->putting)
+        psd_host_settle(cache);
     PSD_TRY(psd_await(cache, s->finished, NULL));
     if (s->timed_for)
         account(cache, s);

@@ -73,13 +73,20 @@ typedef struct psd_shuttle {
     uint8_t *uses;     /* their counts */
     psd_entry *evicted;
     psd_move *moves;
-    psd_roster absent; /* keys that no level has, and their positions in `device` */
+    psd_roster fetched;    /* keys that no level has, and their rows of the stage */
+    uint32_t *fetched_for; /* their positions in `device` */
     bool *found;
+    psd_roster absent;  /* keys that the store lacks too, and their places on the device */
     psd_roster written; /* rows for the store */
     uint32_t *homeless; /* positions whose victims need a host place */
+    uint32_t homeless_count;
     uint32_t *host_places;
     psd_entry *host_evicted;
     uint8_t *stage; /* a row for each position in `device` */
+
+    /* What the pool's threads see of the table: */
+    psd_tier host;
+    float device_fade;
 } psd_shuttle;
 
 typedef struct psd_cache_ticket {
@@ -149,6 +156,8 @@ struct psd_cache {
     uint64_t workspace_uses;
     psd_shuttle shuttles[PSD_SHUTTLES];
     uint32_t next_shuttle;
+    psd_shuttle *putting; /* its victims may still be entering the host index */
+    psd_loop *put;
     psd_results *results;
     psd_event *sync_event;
 
@@ -240,9 +249,10 @@ void psd_shuttles_account(psd_cache *cache);
 int psd_swap_in(psd_cache_ticket *ticket, psd_effort effort);
 
 /* host.c */
-uint32_t psd_host_take(psd_cache_table *table, psd_shuttle *shuttle);
+void psd_host_take(psd_cache_table *table, psd_shuttle *shuttle);
 int psd_host_fetch(psd_cache_table *table, psd_shuttle *shuttle);
-void psd_host_put(psd_cache_table *table, const psd_shuttle *shuttle);
+void psd_host_put(psd_cache_table *table, psd_shuttle *shuttle);
+void psd_host_settle(psd_cache *cache);
 
 /* flush.c */
 int psd_store_transfer(psd_cache_table *table, const psd_roster *writes, uint8_t *written_rows,

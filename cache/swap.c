@@ -76,10 +76,8 @@ static int commit(trip *t, bool fetched)
     PSD_TRY(queue_rows(t));
     PSD_TRY(PSD_CALL(backend, follow, backend->swap_stream, cache->sync_event));
     PSD_TRY(PSD_CALL(backend, record, s->finished, backend->swap_stream));
-    uint64_t start = psd_now_ns();
     if (t->evictions)
         psd_host_put(table, s);
-    table->stats.host_index_ns += psd_now_ns() - start;
     return 0;
 }
 
@@ -106,7 +104,8 @@ static int make_trip(trip *t)
     PSD_TRY(pick_victims(t));
     uint64_t start = psd_now_ns();
     t->admitted = t->shuttle->device.count;
-    t->host_hits = psd_host_take(table, t->shuttle);
+    psd_host_take(table, t->shuttle);
+    t->host_hits = t->admitted - t->shuttle->fetched.count;
     table->stats.host_index_ns += psd_now_ns() - start;
     int rc = t->host_hits < t->admitted ? psd_host_fetch(table, t->shuttle) : 0;
     PSD_TRY(psd_break(table->cache, commit(t, rc == 0)));

@@ -8,8 +8,8 @@
 #ifndef PSD_CACHE_TIER_H
 #define PSD_CACHE_TIER_H
 
-#include "core/index.h"
 #include "core/row.h"
+#include "core/tags.h"
 
 #define PSD_TIER_MAX_ROWS (1U << 31)
 #define PSD_ROW_ALIGN 16
@@ -27,7 +27,7 @@ typedef struct psd_entry {
 typedef struct psd_tier {
     uint8_t *rows;
     psd_entry *entries;
-    psd_index index;
+    psd_tags index;
     psd_layout layout;
     uint32_t stride;
     uint32_t capacity;
@@ -125,20 +125,27 @@ PSD_INLINE void psd_tier_touch(const psd_tier *tier, uint32_t place)
     *mark = psd_mark_now(tier, psd_uses_after(*mark, psd_mark_age(tier, *mark), tier->fade));
 }
 
+PSD_INLINE uint32_t psd_tier_find(const psd_tier *tier, uint64_t key)
+{
+    psd_search search = psd_search_start(tier->index, psd_key_hash(key));
+    while (psd_search_next(tier->index, &search))
+        if (psd_entry_key(tier->entries[psd_search_place(&search)]) == key)
+            return psd_search_place(&search);
+    return PSD_NO_PLACE;
+}
+
 /* Many threads may link at once, or unlink at once. Both pass over an empty entry. */
 
 PSD_INLINE void psd_tier_link(const psd_tier *tier, psd_entry entry, uint32_t place)
 {
-    uint64_t key = psd_entry_key(entry);
     if (psd_mark_uses(entry.mark))
-        psd_index_insert(tier->index, key, psd_key_hash(key), place, true);
+        psd_tags_insert(tier->index, psd_key_hash(psd_entry_key(entry)), place);
 }
 
-PSD_INLINE void psd_tier_unlink(const psd_tier *tier, psd_entry entry)
+PSD_INLINE void psd_tier_unlink(const psd_tier *tier, psd_entry entry, uint32_t place)
 {
-    uint64_t key = psd_entry_key(entry);
     if (psd_mark_uses(entry.mark))
-        psd_index_erase(tier->index, key, psd_key_hash(key), true);
+        psd_tags_erase(tier->index, psd_key_hash(psd_entry_key(entry)), place);
 }
 
 PSD_INLINE bool psd_tier_changed(const psd_tier *tier, uint32_t place)

@@ -72,6 +72,7 @@ void psd_baton_take(psd_cache *cache)
     cache->baton_wanted = false;
     cache->busy = true;
     psd_unlock(cache);
+    psd_host_settle(cache);
 }
 
 void psd_baton_give(psd_cache *cache)

@@ -113,7 +113,7 @@ static void run_lanes(void *context, size_t begin, size_t end)
 
 int psd_check_slice(const psd_client *client, uint64_t key)
 {
-    uint32_t owner = psd_partition_rank(psd_hash_partition(psd_key_hash(key)), client->ranks);
+    uint32_t owner = psd_key_rank(key, client->ranks);
     return owner == client->rank
                ? 0
                : psd_fail(PSD_EINVAL,

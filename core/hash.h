@@ -4,6 +4,7 @@
 
 #include "core/portable.h"
 
+#define PSD_NO_PLACE UINT32_MAX /* what an index gives for a key that it lacks */
 #define PSD_PARTITION_BITS 10
 #define PSD_PARTITIONS (1U << PSD_PARTITION_BITS)
 
@@ -25,7 +26,8 @@ PSD_INLINE uint64_t psd_key_hash(uint64_t key)
     return hash ^ hash >> 28;
 }
 
-/* The top bits choose the partition and the low 32 a bucket, so the two are independent. */
+/* The top bits choose the partition, the low 32 a bucket and the next 8 a tag, so the three are
+ * independent. */
 PSD_INLINE uint32_t psd_hash_partition(uint64_t hash)
 {
     return (uint32_t)(hash >> (64 - PSD_PARTITION_BITS));
@@ -45,6 +47,11 @@ PSD_INLINE uint32_t psd_partition_server(uint32_t partition, uint32_t servers)
 PSD_INLINE uint32_t psd_partition_rank(uint32_t partition, uint32_t ranks)
 {
     return partition % ranks;
+}
+
+PSD_INLINE uint32_t psd_key_rank(uint64_t key, uint32_t ranks)
+{
+    return psd_partition_rank(psd_hash_partition(psd_key_hash(key)), ranks);
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* index.h: the map from keys to places that the servers and both caches use.
+/* index.h: a map from keys to places that holds the keys. The caches use tags.h instead.
  *
  * A bucket is one cache line of five entries. A key that finds its bucket full goes on to the
  * next, and each bucket counts the keys that went past it. A search ends at a count of zero, so
@@ -11,7 +11,6 @@
 
 #include "core/hash.h"
 
-#define PSD_NO_PLACE UINT32_MAX
 #define PSD_BUCKET_KEYS 5
 #define PSD_BUCKET_USED ((1U << PSD_BUCKET_KEYS) - 1)
 #define PSD_BUCKET_PASSED (1U << PSD_BUCKET_KEYS)

@@ -10,7 +10,7 @@
 
 #define MAX_LOOPS 4 /* at once; a further one runs on its caller alone */
 
-typedef struct __attribute__((aligned(64))) open_loop {
+struct __attribute__((aligned(PSD_CACHE_LINE))) psd_loop {
     atomic_bool taken;   /* a caller owns this entry */
     atomic_bool open;    /* workers may join */
     atomic_uint helpers; /* workers that have joined, or are about to look */
@@ -18,17 +18,17 @@ typedef struct __attribute__((aligned(64))) open_loop {
     size_t count, grain;
     psd_loop_body *body;
     void *context;
-} open_loop;
+};
 
 struct psd_pool {
-    open_loop loops[MAX_LOOPS];
+    psd_loop loops[MAX_LOOPS];
     psd_signal news;
     atomic_bool closing;
     uint32_t worker_count;
     pthread_t workers[];
 };
 
-static void take_part(open_loop *loop)
+static void take_part(psd_loop *loop)
 {
     size_t begin;
     while ((begin = atomic_fetch_add(&loop->next, loop->grain)) < loop->count)
@@ -42,7 +42,7 @@ static void *work(void *context)
         unsigned seen = pool->news.count;
         if (pool->closing)
             return NULL;
-        for (open_loop *loop = pool->loops; loop < pool->loops + MAX_LOOPS; loop++) {
+        for (psd_loop *loop = pool->loops; loop < pool->loops + MAX_LOOPS; loop++) {
             if (!loop->open)
                 continue;
             loop->helpers++;
@@ -90,21 +90,22 @@ uint32_t psd_pool_threads(const psd_pool *pool)
     return pool->worker_count + 1;
 }
 
-static open_loop *claim(psd_pool *pool)
+static psd_loop *claim(psd_pool *pool)
 {
-    for (open_loop *loop = pool->loops; loop < pool->loops + MAX_LOOPS; loop++)
+    for (psd_loop *loop = pool->loops; loop < pool->loops + MAX_LOOPS; loop++)
         if (!atomic_exchange(&loop->taken, true))
             return loop;
     return NULL;
 }
 
-void psd_pool_run(psd_pool *pool, size_t count, size_t grain, psd_loop_body *body, void *context)
+psd_loop *psd_pool_begin(psd_pool *pool, size_t count, size_t grain, psd_loop_body *body,
+                         void *context)
 {
-    open_loop *loop = count > grain && pool->worker_count ? claim(pool) : NULL;
+    psd_loop *loop = count > grain && pool->worker_count ? claim(pool) : NULL;
     if (!loop) {
         for (size_t begin = 0; begin < count; begin += grain)
             body(context, begin, PSD_MIN(begin + grain, count));
-        return;
+        return NULL;
     }
     loop->next = 0;
     loop->count = count;
@@ -113,9 +114,21 @@ void psd_pool_run(psd_pool *pool, size_t count, size_t grain, psd_loop_body *bod
     loop->context = context;
     loop->open = true;
     psd_signal_raise(&pool->news);
+    return loop;
+}
+
+void psd_pool_end(psd_loop *loop)
+{
+    if (!loop)
+        return;
     take_part(loop);
     loop->open = false;
     for (unsigned turn = 0; loop->helpers; turn++)
         psd_relax(turn);
     loop->taken = false;
+}
+
+void psd_pool_run(psd_pool *pool, size_t count, size_t grain, psd_loop_body *body, void *context)
+{
+    psd_pool_end(psd_pool_begin(pool, count, grain, body, context));
 }

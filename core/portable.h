@@ -17,6 +17,8 @@
 #define PSD_INLINE static inline __attribute__((always_inline, unused))
 #endif
 
+#define PSD_CACHE_LINE 64
+
 #define PSD_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define PSD_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define PSD_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
@@ -48,10 +50,20 @@ PSD_INLINE void psd_prefetch_line(const void *memory)
     __builtin_prefetch(memory, 0, 2); /* the second level can wait for more lines at once */
     __asm__ volatile("");
 }
+
+PSD_INLINE void psd_prefetch_bytes(const void *memory, size_t bytes)
+{
+    const size_t most = 10 * (size_t)PSD_CACHE_LINE; /* the hardware takes over from there */
+    const char *start = (const char *)memory;
+    bytes = PSD_MIN(bytes, most);
+    for (size_t at = 0; at < bytes; at += PSD_CACHE_LINE)
+        psd_prefetch_line(start + at);
+    psd_prefetch_line(start + bytes - 1);
+}
 #endif
 
 /* Atomics without ordering: the end of a kernel or of a parallel loop publishes their effects.
- * The two that write return the old value. */
+ * Those that read and write return the old value. */
 
 PSD_INLINE uint32_t psd_atomic_load(const uint32_t *word)
 {
@@ -59,6 +71,27 @@ PSD_INLINE uint32_t psd_atomic_load(const uint32_t *word)
     return __ldcg(word);
 #else
     return __atomic_load_n(word, __ATOMIC_RELAXED);
+#endif
+}
+
+/* Four words, aligned to 16 bytes. Each is atomic by itself. */
+PSD_INLINE void psd_atomic_load_4(const void *memory, uint32_t *words)
+{
+#ifdef __CUDA_ARCH__
+    uint4 all = __ldcg((const uint4 *)memory);
+    memcpy(words, &all, sizeof all);
+#else
+    for (size_t i = 0; i < 4; i++)
+        words[i] = psd_atomic_load((const uint32_t *)memory + i);
+#endif
+}
+
+PSD_INLINE void psd_atomic_store_byte(uint8_t *byte, uint8_t value)
+{
+#ifdef __CUDA_ARCH__
+    __stcg(byte, value);
+#else
+    __atomic_store_n(byte, value, __ATOMIC_RELAXED);
 #endif
 }
 

@@ -103,7 +103,7 @@ static __global__ void route_keys(const uint64_t *keys, size_t count, uint32_t r
 {
     size_t i = psd_thread_index();
     if (i < count)
-        owners[i] = (int32_t)psd_partition_rank(psd_hash_partition(psd_key_hash(keys[i])), ranks);
+        owners[i] = (int32_t)psd_key_rank(keys[i], ranks);
 }
 
 static int route(psd_backend *backend, const uint64_t *keys, size_t count, uint32_t ranks,

@@ -17,8 +17,7 @@ static __global__ void probe_leaders(psd_tier tier, psd_plan plan, psd_tallies *
     __syncthreads();
     for (uint32_t i = threadIdx.x; i < leaders.count; i += PSD_BLOCK) {
         uint32_t leader = leaders.items[i];
-        uint64_t key = plan.keys[leader];
-        uint32_t place = plan.places[leader] = psd_index_find(tier.index, key, psd_key_hash(key));
+        uint32_t place = plan.places[leader] = psd_tier_find(&tier, plan.keys[leader]);
         if (place == PSD_NO_PLACE)
             misses.add(leader);
         else
@@ -72,7 +71,7 @@ static __global__ void unlink_occupants(psd_tier tier, psd_plan plan, const uint
         return;
     uint32_t place = plan.places[misses[i]] = roster.places[i];
     if (place != PSD_NO_PLACE)
-        psd_tier_unlink(&tier, tier.entries[place]);
+        psd_tier_unlink(&tier, tier.entries[place], place);
 }
 
 static __global__ void link_misses(psd_tier tier, psd_plan plan, const uint32_t *misses,
@@ -96,19 +95,16 @@ static int admit(psd_backend *backend, const psd_tier *tier, const psd_plan *pla
                           misses_from(plan, first), roster->count, uses);
 }
 
-static __global__ void find_keys(psd_index index, psd_roster roster)
+static __global__ void find_keys(psd_tier tier, psd_roster roster)
 {
     size_t i = psd_thread_index();
-    if (i >= roster.count)
-        return;
-    uint64_t key = roster.keys[i];
-    roster.places[i] = psd_index_find(index, key, psd_key_hash(key));
+    if (i < roster.count)
+        roster.places[i] = psd_tier_find(&tier, roster.keys[i]);
 }
 
 static int locate(psd_backend *backend, const psd_tier *tier, const psd_roster *roster)
 {
-    return psd_launch_for(backend, backend->index_stream, roster->count, find_keys, tier->index,
-                          *roster);
+    return psd_launch_for(backend, backend->index_stream, roster->count, find_keys, *tier, *roster);
 }
 
 static __device__ void publish_count(psd_tallies *tallies, uint32_t *count)
@@ -136,7 +132,7 @@ static int reindex(psd_backend *backend, const psd_tier *tier, uint32_t *rows)
 {
     PSD_TRY(psd_cuda_check(backend,
                            cudaMemsetAsync(tier->index.buckets, 0,
-                                           tier->index.bucket_count * sizeof(psd_bucket),
+                                           tier->index.bucket_count * sizeof(psd_tag_bucket),
                                            (cudaStream_t)backend->index_stream),
                            "clear the index"));
     return psd_launch_for(backend, backend->index_stream, tier->capacity, link_entries, *tier,

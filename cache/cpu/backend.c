@@ -154,7 +154,7 @@ static int route(psd_backend *backend, const uint64_t *keys, size_t count, uint3
                  int32_t *owners, psd_stream stream)
 {
     for (size_t i = 0; i < count; i++)
-        owners[i] = (int32_t)psd_partition_rank(psd_hash_partition(psd_key_hash(keys[i])), ranks);
+        owners[i] = (int32_t)psd_key_rank(keys[i], ranks);
     return 0;
 }
 

@@ -7,7 +7,6 @@
 
 #define PSD_CPU_AHEAD 32   /* random visits that a loop asks memory for before it needs them */
 #define PSD_CPU_GRAIN 2048 /* and that a thread takes at a time */
-#define PSD_CACHE_LINE 64
 
 typedef struct psd_cpu {
     psd_backend base;
@@ -19,22 +18,22 @@ PSD_INLINE psd_pool *psd_cpu_pool(psd_backend *backend)
     return ((psd_cpu *)backend)->pool;
 }
 
-PSD_INLINE void psd_prefetch_bytes(const void *memory, size_t bytes)
-{
-    const size_t most = 10 * (size_t)PSD_CACHE_LINE; /* the hardware takes over from there */
-    const char *start = memory;
-    bytes = PSD_MIN(bytes, most);
-    for (size_t at = 0; at < bytes; at += PSD_CACHE_LINE)
-        psd_prefetch_line(start + at);
-    psd_prefetch_line(start + bytes - 1);
-}
-
-/* A fifth of the searches go on into the next bucket. */
+/* Asks for the bucket in which a search for the key starts. */
 PSD_INLINE void psd_prefetch_key(const psd_tier *tier, uint64_t key)
 {
-    const psd_bucket *home = psd_index_home(tier->index, psd_key_hash(key));
-    psd_prefetch_line(home);
-    psd_prefetch_line(home + 1);
+    psd_prefetch_line(psd_tags_home(tier->index, psd_key_hash(key)));
+}
+
+/* With that bucket at hand, asks for what the search reads next. */
+PSD_INLINE void psd_prefetch_entry(const psd_tier *tier, uint64_t key)
+{
+    psd_search search = psd_search_start(tier->index, psd_key_hash(key));
+    if (search.matches) {
+        psd_search_take(&search);
+        psd_prefetch_bytes(&tier->entries[psd_search_place(&search)], sizeof(psd_entry));
+    } else if (search.goes_on) {
+        psd_prefetch_line(search.bucket + 1);
+    }
 }
 
 /* Runs `early` for each i in [begin, end), and `late` for it PSD_CPU_AHEAD turns afterwards. */
@@ -46,6 +45,20 @@ PSD_INLINE void psd_prefetch_key(const psd_tier *tier, uint64_t key)
         (i) -= PSD_CPU_AHEAD;                                                                      \
         if (i##_turn >= (begin) + PSD_CPU_AHEAD)                                                   \
             (late);                                                                                \
+    }
+
+/* Runs `visit` for each i in [begin, end), once what a search for `key` reads is at hand. */
+#define PSD_SEARCH_EACH(i, begin, end, tier, key, visit)                                           \
+    for (size_t i##_turn = (begin); i##_turn < (end) + 2 * PSD_CPU_AHEAD; i##_turn++) {            \
+        size_t i = i##_turn;                                                                       \
+        if ((i) < (end))                                                                           \
+            psd_prefetch_key(tier, key);                                                           \
+        (i) -= PSD_CPU_AHEAD;                                                                      \
+        if ((i) - (begin) < (end) - (begin))                                                       \
+            psd_prefetch_entry(tier, key);                                                         \
+        (i) -= PSD_CPU_AHEAD;                                                                      \
+        if ((i) - (begin) < (end) - (begin))                                                       \
+            (visit);                                                                               \
     }
 
 int psd_cpu_plan(psd_backend *backend, psd_planner *planner, const psd_plan *plan,

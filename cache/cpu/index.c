@@ -12,6 +12,14 @@ typedef struct job {
     uint32_t count, misses; /* results, added atomically */
 } job;
 
+PSD_INLINE bool find_and_touch(const psd_tier *tier, const psd_plan *plan, uint32_t leader)
+{
+    uint32_t place = plan->places[leader] = psd_tier_find(tier, plan->keys[leader]);
+    if (place != PSD_NO_PLACE)
+        psd_tier_touch(tier, place);
+    return place != PSD_NO_PLACE;
+}
+
 static void probe(void *context, size_t begin, size_t end)
 {
     job *j = context;
@@ -23,20 +31,10 @@ static void probe(void *context, size_t begin, size_t end)
         leaders[count] = use;
         count += plan.leaders[use] == use;
     }
-    uint32_t places[SCAN_GRAIN];
-    PSD_STAGGER(i, 0, count, psd_prefetch_key(&tier, plan.keys[leaders[i]]),
-                places[i] = psd_index_find(tier.index, plan.keys[leaders[i]],
-                                           psd_key_hash(plan.keys[leaders[i]])))
     uint32_t misses = 0;
-    for (uint32_t i = 0; i < count; i++) {
-        if (i + PSD_CPU_AHEAD < count && places[i + PSD_CPU_AHEAD] != PSD_NO_PLACE)
-            psd_prefetch_line(&tier.entries[places[i + PSD_CPU_AHEAD]].mark);
-        plan.places[leaders[i]] = places[i];
-        if (places[i] == PSD_NO_PLACE)
-            leaders[misses++] = leaders[i];
-        else
-            psd_tier_touch(&tier, places[i]);
-    }
+    PSD_SEARCH_EACH(
+        i, 0, count, &tier, plan.keys[leaders[i]],
+        (leaders[misses] = leaders[i], misses += !find_and_touch(&tier, &plan, leaders[i])))
     psd_atomic_add(&j->count, count);
     memcpy((uint32_t *)plan.temporary + psd_atomic_add(&j->misses, misses), leaders,
            misses * sizeof *leaders);
@@ -73,7 +71,7 @@ static void unlink_occupants(void *context, size_t begin, size_t end)
 {
     const job *j = context;
     PSD_STAGGER(i, begin, end, psd_prefetch_key(j->tier, psd_entry_key(occupant(j, i))),
-                psd_tier_unlink(j->tier, occupant(j, i)))
+                psd_tier_unlink(j->tier, occupant(j, i), j->roster->places[i]))
 }
 
 static void admit_one(const job *j, size_t i)
@@ -106,9 +104,8 @@ static void locate(void *context, size_t begin, size_t end)
 {
     const job *j = context;
     const uint64_t *keys = j->roster->keys;
-    PSD_STAGGER(i, begin, end, psd_prefetch_key(j->tier, keys[i]),
-                j->roster->places[i] =
-                    psd_index_find(j->tier->index, keys[i], psd_key_hash(keys[i])))
+    PSD_SEARCH_EACH(i, begin, end, j->tier, keys[i],
+                    j->roster->places[i] = psd_tier_find(j->tier, keys[i]))
 }
 
 int psd_cpu_locate(psd_backend *backend, const psd_tier *tier, const psd_roster *roster)
@@ -121,7 +118,7 @@ int psd_cpu_locate(psd_backend *backend, const psd_tier *tier, const psd_roster 
 static void clear_buckets(void *context, size_t begin, size_t end)
 {
     const job *j = context;
-    memset(j->tier->index.buckets + begin, 0, (end - begin) * sizeof(psd_bucket));
+    memset(j->tier->index.buckets + begin, 0, (end - begin) * sizeof(psd_tag_bucket));
 }
 
 static void link_entries(void *context, size_t begin, size_t end)

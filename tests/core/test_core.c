@@ -12,6 +12,7 @@
 #include "core/index.h"
 #include "core/initial.h"
 #include "core/pool.h"
+#include "core/tags.h"
 #include "tests/support/random.h"
 
 #define KEYS 1000
@@ -50,6 +51,45 @@ static void the_index_matches_an_array_and_empties_without_a_trace(void **state)
         psd_index_erase(index, key, psd_key_hash(key), false);
     for (size_t i = 0; i < PSD_COUNT_OF(buckets); i++)
         assert_int_equal(buckets[i].state, 0);
+}
+
+/* A key is its own place here, and has one of four tags, so that searches meet strangers. */
+static uint64_t clashing_hash(uint32_t key)
+{
+    return psd_key_hash(key) & ~((uint64_t)0xfc << 32);
+}
+
+static unsigned times_found(psd_tags tags, uint32_t key)
+{
+    unsigned times = 0;
+    for (psd_search search = psd_search_start(tags, clashing_hash(key));
+         psd_search_next(tags, &search);)
+        times += psd_search_place(&search) == key;
+    return times;
+}
+
+static void tags_match_an_array_and_empty_without_a_trace(void **state)
+{
+    (void)state;
+    static psd_tag_bucket buckets[KEYS / PSD_TAG_SLOTS + 1];
+    static bool held[KEYS];
+    psd_tags tags = {buckets, PSD_COUNT_OF(buckets)};
+    uint64_t random = 3;
+    for (size_t turn = 0; turn < DRAWS; turn++) {
+        uint32_t key = (uint32_t)(support_random(&random) % KEYS);
+        assert_int_equal(times_found(tags, key), held[key]);
+        if (support_one_in(&random, 10)) {
+            psd_tags_erase(tags, clashing_hash(key), key);
+            held[key] = false;
+        } else if (!held[key]) {
+            psd_tags_insert(tags, clashing_hash(key), key);
+            held[key] = true;
+        }
+    }
+    for (uint32_t key = 0; key < KEYS; key++)
+        psd_tags_erase(tags, clashing_hash(key), key);
+    for (size_t i = 0; i < PSD_COUNT_OF(buckets); i++)
+        assert_memory_equal(&buckets[i], &(psd_tag_bucket){0}, offsetof(psd_tag_bucket, places));
 }
 
 static void normal_weights_have_the_moments_of_a_normal(void **state)
@@ -92,6 +132,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_key_hash_is_xxh3),
         cmocka_unit_test(the_index_matches_an_array_and_empties_without_a_trace),
+        cmocka_unit_test(tags_match_an_array_and_empty_without_a_trace),
         cmocka_unit_test(normal_weights_have_the_moments_of_a_normal),
         cmocka_unit_test(a_loop_visits_each_index_once),
     };
