@@ -12,3 +12,6 @@ if(PSD_CUDA)
   target_compile_definitions(psd-train PRIVATE TRAIN_CUDA)
   set_target_properties(psd-train PROPERTIES CUDA_RUNTIME_LIBRARY Static)
 endif()
+
+add_executable(psd-train-read ${PROJECT_SOURCE_DIR}/bench/train_read.c)
+target_link_libraries(psd-train-read PRIVATE train_input)

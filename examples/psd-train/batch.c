@@ -2,6 +2,9 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
+
+#define TILE ((size_t)16) /* examples */
 
 void draft_clear(draft *d)
 {
@@ -13,6 +16,7 @@ void draft_fini(draft *d)
 {
     free(d->features.items);
     free(d->examples.items);
+    free(d->tile.items);
 }
 
 int draft_field(draft *d, int32_t id)
@@ -55,12 +59,21 @@ int draft_pack(draft *d, batch *out, failure *why)
         next[d->features.items[i].field + 1]++;
     for (size_t f = 0; f < fields; f++)
         next[f + 1] += next[f];
-    for (size_t e = 0, i = 0; e < examples; e++) {
+    /* A field's offsets are written a cache line at a time: with a batch size that is a power of
+     * two, those of all fields compete for one set of the cache. */
+    RESERVE(d->tile, TILE * fields);
+    for (size_t first = 0, i = 0; first < examples; first += TILE) {
+        const size_t count = MIN(TILE, examples - first);
+        for (size_t e = 0; e < count; e++) {
+            const example_end *end = &d->examples.items[first + e];
+            memcpy(d->tile.items + e * fields, next, fields * sizeof *next);
+            for (; i < end->features_end; i++)
+                keys[next[d->features.items[i].field]++] = d->features.items[i].key;
+            labels[first + e] = end->label;
+        }
         for (size_t f = 0; f < fields; f++)
-            offsets[f * examples + e] = next[f];
-        for (; i < d->examples.items[e].features_end; i++)
-            keys[next[d->features.items[i].field]++] = d->features.items[i].key;
-        labels[e] = d->examples.items[e].label;
+            for (size_t e = 0; e < count; e++)
+                offsets[f * examples + first + e] = d->tile.items[e * fields + f];
     }
     offsets[fields * examples] = (int32_t)out->keys;
     return 0;

@@ -47,6 +47,7 @@ typedef struct example_end {
 typedef struct draft {
     ARRAY(feature) features;
     ARRAY(example_end) examples;
+    ARRAY(int32_t) tile; /* scratch of draft_pack */
     uint32_t fields;
     int32_t field_ids[MAX_FIELDS];
     uint16_t field_index[2 * MAX_FIELDS]; /* a hash table of indexes into field_ids, plus one */
