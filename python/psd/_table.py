@@ -15,6 +15,8 @@ from psd._spec import TableSpec, c_optimizer
 if TYPE_CHECKING:
     from psd._client import Client
 
+CHUNK_BYTES = 32 << 20
+
 
 class Rows(NamedTuple):
     keys: NDArray[np.uint64]
@@ -143,7 +145,11 @@ class Table:
         return self._get(keys, with_state=True)[0].state
 
     def contains(self, keys: ArrayLike) -> NDArray[np.bool_]:
-        return self._get(keys, with_state=False)[1]
+        keys = _as_keys(keys)
+        # The library reads the rows too, so they are taken a bounded part at a time.
+        parts = np.array_split(keys.reshape(-1), 1 + 4 * keys.size * self.width // CHUNK_BYTES)
+        found = np.concatenate([self._get(part, with_state=False)[1] for part in parts])
+        return found.reshape(keys.shape)
 
     def set(self, keys: ArrayLike, weights: ArrayLike, state: ArrayLike | None = None) -> None:
         """Writes whole rows, with fresh optimizer state unless it is given."""
@@ -165,9 +171,9 @@ class Table:
         scans.add(scan)
 
         def copy(pointer: Any, *shape: int) -> Any:
-            if not all(shape):
-                return np.empty(shape, np.float32)
-            return np.ctypeslib.as_array(pointer, shape).copy()
+            array = np.empty(shape, pointer._type_)
+            ctypes.memmove(array.ctypes.data, pointer, array.nbytes)
+            return array
 
         try:
             while scan in scans:

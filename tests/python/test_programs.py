@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import STAGED
 from support import ROOT, python
 
 sys.path.insert(0, str(ROOT / "examples"))
@@ -85,14 +86,21 @@ def test_dlrm_resumes_from_one_process_under_torchrun(folder):
 @pytest.mark.parametrize(
     ("launcher", "script", "arguments", "expected"),
     [
-        ((), "torch_overhead.py", ["--steps=10"], "100 features"),
+        ((), "torch_overhead.py", ["--steps=10", "--breakdown"], "psd_step"),
         ((), "torch_dlrm.py", TINY, " 0 new"),
-        (TORCHRUN, "torch_exchange.py", TINY, "4 all-to-alls"),
+        (TORCHRUN, "torch_exchange.py", [*TINY, "--profile"], "4 all-to-alls"),
+        ((), "torch_features.py", ["--sizes=16"], "load dense state"),
     ],
-    ids=["overhead", "dlrm", "exchange"],
+    ids=["overhead", "dlrm", "exchange", "features"],
 )
 def test_benchmarks_run(launcher, script, arguments, expected):
     assert expected in python(*launcher, ROOT / "bench" / script, *arguments).stdout
+
+
+@pytest.mark.skipif(not (STAGED.parent / "bin/psd-train-read").exists(), reason="it is not built")
+def test_the_benchmark_of_file_formats_runs():
+    arguments = "--bin", STAGED.parent / "bin", "--megabytes=1", "--train"
+    assert "named slots.gz" in python(ROOT / "bench" / "train_files.py", *arguments).stdout
 
 
 @pytest.mark.wheel

@@ -277,7 +277,7 @@ def test_state_dicts_of_torch_bring_a_model_over(kind):
 
 
 def test_rows_and_state_load_in_chunks(monkeypatch):
-    monkeypatch.setattr("psd.torch._import._CHUNK_BYTES", 1000)
+    monkeypatch.setattr("psd.torch._import.CHUNK_BYTES", 1000)
     pair = Pair("rowwise")
     train(pair.theirs, pair.their_optimizer, range(10))
     weight, total = pair.theirs.weight, pair.their_optimizer.state[pair.theirs.weight]["sum"]

@@ -64,8 +64,10 @@ def save(
     shared = state if client.rank == 0 or client.shares else None
     versions = session.stamps.versions()
     content = io.BytesIO()
+    content.write(_HEADER.pack(_MAGIC, _FORMAT))
     torch.save({"shared": shared, "own": dict(per_rank or {}), "versions": versions}, content)
-    client.step(step, _HEADER.pack(_MAGIC, _FORMAT) + content.getbuffer())
+    client.step(step, content.getvalue())
+    content.close()
     if spare:  # the old holder of the name goes only once its replacement is durable
         client.checkpoint(spare)
         session.on_first_rank(lambda: client.drop_checkpoint(name))
@@ -100,7 +102,9 @@ def _decode(data: bytes, checkpoint: str, options: dict[str, Any]) -> Any:
         raise Error(
             f'checkpoint "{checkpoint}" has state of format {found}, not {_FORMAT}', "EMISMATCH"
         )
-    return torch.load(io.BytesIO(data[_HEADER.size :]), **options)
+    content = io.BytesIO(data)
+    content.seek(_HEADER.size)
+    return torch.load(content, **options)
 
 
 def _fork(session: Session, job: str, name: str | None) -> None:

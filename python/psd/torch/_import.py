@@ -9,17 +9,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from psd import InvalidError
+from psd._table import CHUNK_BYTES
 from psd.torch._bags import signed
+from psd.torch._exchange import Exchange
 from psd.torch._rows import Rows
-
-_CHUNK_BYTES = 32 << 20
+from psd.torch._session import Session
 
 Array = Tensor | NDArray[Any]
 
 
 def _chunk(array: Array, start: int, stop: int) -> Tensor:
     part = array[start:stop]
-    return part.detach().cpu() if isinstance(part, Tensor) else torch.tensor(np.array(part))
+    return part.detach().cpu() if isinstance(part, Tensor) else torch.from_numpy(np.array(part))
 
 
 def write_rows(
@@ -42,7 +43,7 @@ def write_rows(
         )
 
     rows.imported, rows.lost = True, False
-    size = max(1, _CHUNK_BYTES // (4 * sum(widths) + 8))
+    size = max(1, CHUNK_BYTES // (4 * sum(widths) + 8))
     longest = int(exchange.gather(torch.tensor(count, device=device)).max()) if exchange else count
     for start in range(0, longest, size):
         start, stop = min(start, count), min(start + size, count)
@@ -53,31 +54,37 @@ def write_rows(
             if keys.is_floating_point() or keys.dim() != 1:
                 raise InvalidError("the ids must be a one-dimensional array of integers")
             keys = keys.long() + signed(key_add)
-        values = torch.cat(
-            [
-                _chunk(array, start, stop).float().reshape(stop - start, width)
-                for array, width in zip(arrays, widths, strict=True)
-            ],
-            dim=1,
-        )
-        if rows.padding_key is not None:
-            stored = keys != signed(rows.padding_key)
-            keys, values = keys[stored], values[stored]
+        parts = [
+            _chunk(array, start, stop).float().reshape(stop - start, width)
+            for array, width in zip(arrays, widths, strict=True)
+        ]
+        if rows.padding_key is not None and not (stored := keys != signed(rows.padding_key)).all():
+            keys, parts = keys[stored], [part[stored] for part in parts]
         if exchange:
-            valid = torch.tensor(True, device=device)
-            route = exchange.route(keys.to(device), valid, rows.session.stream())()
-            assert route
-            ordered = values.new_empty(sum(route.sent), values.shape[1])
-            ordered[route.inverse.cpu()] = values
-            keys = route.owned.cpu()
-            values = exchange.all_to_all(ordered, route.sent, route.received).cpu()
+            keys, parts = _to_owners(exchange, rows.session, keys, parts)
         if weight is not None:
-            weights = values[:, : rows.width].numpy()
-        elif table.contains(keys).all():
-            weights = table.get(keys)
+            weights = parts.pop(0).numpy()
         else:
-            raise InvalidError(f'load the weights of "{rows.name}" before its optimizer state')
-        table.set(keys.numpy(), weights, values[:, -state_width:].numpy() if state else None)
+            (_, weights, _), found = table._get(keys.numpy(), with_state=False)
+            if not found.all():
+                raise InvalidError(f'load the weights of "{rows.name}" before its optimizer state')
+        parts = [torch.cat(parts, dim=1)] if len(parts) > 1 else parts
+        table.set(keys.numpy(), weights, parts[0].numpy() if parts else None)
+
+
+def _to_owners(
+    exchange: Exchange, session: Session, keys: Tensor, parts: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """The keys that this rank owns among those of all ranks, and their rows of each part."""
+    valid = torch.tensor(True, device=session.device)
+    route = exchange.route(keys.to(session.device), valid, session.stream())()
+    assert route
+    places, owned = route.inverse.cpu(), []
+    for part in parts:
+        ordered = part.new_empty(sum(route.sent), part.shape[1])
+        ordered[places] = part
+        owned.append(exchange.all_to_all(ordered, route.sent, route.received).cpu())
+    return route.owned.cpu(), owned
 
 
 def write_replicated(rows: Rows, key_add: int, weight: Tensor | None, *state: Tensor) -> None:
