@@ -11,12 +11,10 @@
 
 int main(int argc, char **argv)
 {
-    static const char *const kinds[] = {
-        [FORMAT_CSV] = "csv", [FORMAT_CRITEO] = "criteo", [FORMAT_SLOTS] = "slots"};
     format f = {0};
-    while (argc == 3 && f.kind < FORMAT_SLOTS && strcmp(argv[1], kinds[f.kind]) != 0)
+    while (argc == 3 && format_names[f.kind] && strcmp(argv[1], format_names[f.kind]) != 0)
         f.kind++;
-    if (argc != 3 || strcmp(argv[1], kinds[f.kind]) != 0)
+    if (argc != 3 || !format_names[f.kind])
         errx(2, "usage: psd-train-read csv|criteo|slots FILE");
 
     source s;

@@ -9,6 +9,8 @@
 
 typedef enum format_kind { FORMAT_CSV, FORMAT_CRITEO, FORMAT_SLOTS } format_kind;
 
+extern const char *const format_names[]; /* by kind, and then NULL */
+
 /* What the user says of the files. */
 typedef struct format {
     format_kind kind;

@@ -38,8 +38,6 @@ enum {
 };
 
 const char *const model_names[] = {[MODEL_LR] = "lr", [MODEL_FM] = "fm", [MODEL_CTR] = "ctr", NULL};
-static const char *const format_names[] = {
-    [FORMAT_CSV] = "csv", [FORMAT_CRITEO] = "criteo", [FORMAT_SLOTS] = "slots", NULL};
 static const char *const mode_names[] = {"exclusive", "shared", "direct", "synchronous", NULL};
 static const psd_mode modes[] = {PSD_MODE_EXCLUSIVE, PSD_MODE_SHARED, PSD_MODE_DIRECT,
                                  PSD_MODE_SYNCHRONOUS};

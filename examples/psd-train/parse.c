@@ -4,6 +4,9 @@
 
 #include "format.h"
 
+const char *const format_names[] = {
+    [FORMAT_CSV] = "csv", [FORMAT_CRITEO] = "criteo", [FORMAT_SLOTS] = "slots", NULL};
+
 static int bad_label(const layout *l, span cell, const char *name, uint64_t id, failure *why)
 {
     bool guessed = l->format->kind == FORMAT_CSV && !layout_is_label(l, id);

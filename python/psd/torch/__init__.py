@@ -1,4 +1,9 @@
-"""Embedding modules and optimizers for PyTorch, whose rows live in psd."""
+"""Embedding modules and optimizers for PyTorch, whose rows live in psd.
+
+A module (_embedding, _collection, on _module) checks its input and describes it as _bags. _lookup
+gives those to the library's kernels (_fused), or else pools them in torch (_pooling), with rows
+from other ranks (_exchange). _rows holds the gradients of backward until _optim pushes them.
+"""
 
 from psd.torch._checkpoint import latest, load, save
 from psd.torch._collection import EmbeddingBagCollection, EmbeddingBagConfig

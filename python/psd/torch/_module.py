@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from psd import Client, Error, Init, InvalidError
 from psd.torch._bags import Bags
+from psd.torch._fused import Fused
 from psd.torch._import import Array, write_parameter, write_rows
-from psd.torch._lookup import Fused, Unfused, look_up
+from psd.torch._lookup import Unfused, look_up
 from psd.torch._rows import Rows
 from psd.torch._session import session_of
 

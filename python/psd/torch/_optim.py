@@ -1,19 +1,49 @@
 """torch's optimizers, extended to rows. Dense parameters are left to the class they derive from."""
 
+import dataclasses
 import operator
-from collections.abc import Callable, Iterable
+import uuid
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from psd import InvalidError
+from psd import Client, InvalidError, TableSpec
 from psd._spec import c_optimizer
 from psd.torch._import import write_replicated
 from psd.torch._module import refuse
-from psd.torch._rows import Rows, give_optimizer, rows_of
+from psd.torch._rows import Rows, rows_of
 from psd.torch._session import Session
+
+
+def _give_optimizer(tables: Iterable[Rows], kind: str, settings: Mapping[str, float]) -> None:
+    """A table that was used before it had an optimizer was made for SGD, and is now rebuilt."""
+    rebuilds: dict[Session, dict[str, TableSpec]] = {}
+    writable = [rows for rows in tables if not rows.session.client.read_only]
+    optimizer = {"optimizer": kind, "settings": settings}
+    for rows in writable:
+        stored = rows.stored()
+        spec = dataclasses.replace(rows.spec(stored.spec if stored else None), **optimizer)  # type: ignore[arg-type]
+        if stored and stored.spec.optimizer == "sgd" != kind and not stored.pushes:
+            _ = rows.table  # any other difference is an error
+            rebuilds.setdefault(rows.session, {})[rows.name] = spec
+        else:
+            rows.session.client.table(rows.name, spec)
+    for session, specs in rebuilds.items():
+        session.alone(lambda client, specs=specs: _rebuild(client, specs), keep_changes=True)  # type: ignore[misc]
+    for rows in writable:
+        rows.optimizer = optimizer
+
+
+def _rebuild(client: Client, specs: dict[str, TableSpec]) -> None:
+    for name, spec in specs.items():
+        new = client.table(uuid.uuid4().hex, spec)
+        for rows in client.table(name).scan():
+            new.set(rows.keys, rows.weights)
+        client.drop_table(name)
+        client.rename_table(new.name, name)
 
 
 class _Optimizer(torch.optim.Optimizer):
@@ -47,7 +77,7 @@ class _Optimizer(torch.optim.Optimizer):
         if any(rows in earlier for rows in tables for earlier in self._rows):
             raise InvalidError("some rows appear in more than one parameter group")
         if tables:
-            give_optimizer(tables, self._kind, self._settings(group))
+            _give_optimizer(tables, self._kind, self._settings(group))
         group["params"] = [
             r.probe if r else p for r, p in zip(owners, group["params"], strict=True)
         ]

@@ -7,17 +7,16 @@ zero_grad and DDP work unchanged. An optimizer gets a probe, which lets GradScal
 import dataclasses
 import hashlib
 import operator
-import uuid
-from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from psd import Client, Error, Init, InvalidError, NotFoundError, Table, TableSpec, _abi
+from psd import Error, Init, InvalidError, NotFoundError, Table, TableSpec, _abi
 from psd._abi import lib
-from psd.torch._bags import Bags, Layout, Pooling, Slot
-from psd.torch._lookup import Ticket
+from psd.torch._bags import Bags, Layout, Slot
+from psd.torch._fused import Ticket
+from psd.torch._pooling import Pooling
 from psd.torch._session import Session
 
 _PROBE = 2.0**-40  # too small to disturb a norm that includes it
@@ -247,31 +246,3 @@ class Rows:
         for ticket in self.held:
             ticket.open_in.discard(ticket.number)
         self.clear()
-
-
-def give_optimizer(tables: Iterable[Rows], kind: str, settings: Mapping[str, float]) -> None:
-    """A table that was used before it had an optimizer was made for SGD, and is now rebuilt."""
-    rebuilds: dict[Session, dict[str, TableSpec]] = {}
-    writable = [rows for rows in tables if not rows.session.client.read_only]
-    optimizer = {"optimizer": kind, "settings": settings}
-    for rows in writable:
-        stored = rows.stored()
-        spec = dataclasses.replace(rows.spec(stored.spec if stored else None), **optimizer)  # type: ignore[arg-type]
-        if stored and stored.spec.optimizer == "sgd" != kind and not stored.pushes:
-            _ = rows.table  # any other difference is an error
-            rebuilds.setdefault(rows.session, {})[rows.name] = spec
-        else:
-            rows.session.client.table(rows.name, spec)
-    for session, specs in rebuilds.items():
-        session.alone(lambda client, specs=specs: _rebuild(client, specs), keep_changes=True)  # type: ignore[misc]
-    for rows in writable:
-        rows.optimizer = optimizer
-
-
-def _rebuild(client: Client, specs: dict[str, TableSpec]) -> None:
-    for name, spec in specs.items():
-        new = client.table(uuid.uuid4().hex, spec)
-        for rows in client.table(name).scan():
-            new.set(rows.keys, rows.weights)
-        client.drop_table(name)
-        client.rename_table(new.name, name)
