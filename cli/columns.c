@@ -61,8 +61,9 @@ typedef struct column_set {
     column columns[COLUMN_KINDS]; /* their offsets move on */
     data_file files[COLUMN_KINDS];
     uint64_t rows, deleted; /* read so far */
-    uint64_t keys[FORMAT_BATCH_BYTES / sizeof(uint64_t)];
-    float floats[FORMAT_BATCH_BYTES / sizeof(float)];
+    bool turn;
+    uint64_t keys[2][FORMAT_BATCH_BYTES / sizeof(uint64_t)];
+    float floats[2][FORMAT_BATCH_BYTES / sizeof(float)];
     uint64_t raw[FORMAT_BATCH_BYTES / sizeof(float)]; /* before conversion */
 } column_set;
 
@@ -77,16 +78,19 @@ static int close_set(column_set *set, bool keep)
     return rc;
 }
 
-static int open_set(const column columns[COLUMN_KINDS], const file_shape *shape,
-                    int (*open_file)(const char *, data_file *), column_set **out)
+static int open_set(const column columns[COLUMN_KINDS], const file_shape *shape, bool writing,
+                    column_set **out)
 {
     column_set *set = calloc(1, sizeof *set);
     if (!set)
-        return fail_no_memory();
+        return psd_no_memory();
     set->shape = *shape;
     for (size_t kind = 0; kind < COLUMN_KINDS; kind++) {
         set->columns[kind] = columns[kind];
-        int rc = columns[kind].path ? open_file(columns[kind].path, &set->files[kind]) : 0;
+        if (!columns[kind].path)
+            continue;
+        int rc = writing ? file_create(columns[kind].path, columns[kind].offset, &set->files[kind])
+                         : file_open(columns[kind].path, &set->files[kind]);
         if (rc < 0) {
             (void)close_set(set, false);
             return rc;
@@ -100,10 +104,7 @@ static int open_set(const column columns[COLUMN_KINDS], const file_shape *shape,
 
 static int append(column_set *set, column_kind kind, const void *data, size_t bytes)
 {
-    if (bytes)
-        PSD_TRY(file_write(&set->files[kind], data, bytes, set->columns[kind].offset));
-    set->columns[kind].offset += bytes;
-    return 0;
+    return bytes ? file_write(&set->files[kind], data, bytes) : 0;
 }
 
 static int write_rows(row_writer *writer, const psd_changes *batch)
@@ -127,8 +128,11 @@ int columns_create(const column columns[COLUMN_KINDS], const file_shape *shape, 
                    size_t header_bytes, row_writer **writer)
 {
     column_set *set;
-    PSD_TRY(open_set(columns, shape, file_create, &set));
-    int rc = file_write(&set->files[COLUMN_KEYS], header, header_bytes, 0);
+    column from_header[COLUMN_KINDS];
+    memcpy(from_header, columns, sizeof from_header);
+    from_header[COLUMN_KEYS].offset = 0;
+    PSD_TRY(open_set(from_header, shape, true, &set));
+    int rc = file_write(&set->files[COLUMN_KEYS], header, header_bytes);
     if (rc < 0) {
         (void)close_set(set, false);
         return rc;
@@ -157,23 +161,26 @@ static int next_rows(row_reader *reader, psd_changes *batch)
     column_set *set = (column_set *)reader;
     const file_shape *shape = &set->shape;
     size_t most = shape_batch_rows(shape);
+    set->turn = !set->turn;
+    uint64_t *keys = set->keys[set->turn];
+    float *floats = set->floats[set->turn];
     if (set->deleted < shape->deleted) {
         *batch = (psd_changes){.deleted_count = PSD_MIN(shape->deleted - set->deleted, most),
-                               .deleted = set->keys};
+                               .deleted = keys};
         set->deleted += batch->deleted_count;
-        return take(set, COLUMN_DELETED, set->keys, batch->deleted_count, sizeof(uint64_t));
+        return take(set, COLUMN_DELETED, keys, batch->deleted_count, sizeof(uint64_t));
     }
     size_t count = PSD_MIN(shape->rows - set->rows, most);
-    float *state = set->floats + count * shape->width;
-    *batch = (psd_changes){.rows = {count, set->keys, set->floats, shape->state ? state : NULL}};
+    float *state = floats + count * shape->width;
+    *batch = (psd_changes){.rows = {count, keys, floats, shape->state ? state : NULL}};
     if (set->files[COLUMN_KEYS].is_open)
-        PSD_TRY(take(set, COLUMN_KEYS, set->keys, count, sizeof(uint64_t)));
+        PSD_TRY(take(set, COLUMN_KEYS, keys, count, sizeof(uint64_t)));
     else
         for (size_t i = 0; i < count; i++)
-            set->keys[i] = set->rows + i;
+            keys[i] = set->rows + i;
     set->rows += count;
     reader->done = (double)set->rows / (double)PSD_MAX(shape->rows, 1);
-    PSD_TRY(take(set, COLUMN_WEIGHTS, set->floats, count * shape->width, sizeof(float)));
+    PSD_TRY(take(set, COLUMN_WEIGHTS, floats, count * shape->width, sizeof(float)));
     return take(set, COLUMN_STATE, state, count * shape_state_width(shape), sizeof(float));
 }
 
@@ -185,7 +192,7 @@ static void close_reader(row_reader *reader)
 int columns_open(const column columns[COLUMN_KINDS], const file_shape *shape, row_reader **reader)
 {
     column_set *set;
-    PSD_TRY(open_set(columns, shape, file_open, &set));
+    PSD_TRY(open_set(columns, shape, false, &set));
     set->reader = (row_reader){.next = next_rows, .close = close_reader};
     *reader = &set->reader;
     return 0;

@@ -74,7 +74,7 @@ static int create_file(const dump *d, const char *path, const file_shape *shape,
     int rc = report_set(alone, "tables", json_pack("[O]", entry));
     char *text = rc == 0 ? manifest_text(alone) : NULL;
     options.metadata = text;
-    rc = text ? d->format->create(&options, shape, writer) : fail_no_memory();
+    rc = text ? d->format->create(&options, shape, writer) : psd_no_memory();
     free(text);
     json_decref(alone);
     return rc;
@@ -105,20 +105,15 @@ static int dump_table(const dump *d, const psd_table_info *info, const char *pat
     return set_counts(entry, &c);
 }
 
-static int add_name(void *names, const psd_table_info *table)
+static int dump_one(void *context, const psd_table_info *info)
 {
-    return report_add(names, json_string(table->name));
-}
-
-static int dump_named(const dump *d, const char *name)
-{
+    const dump *d = context;
+    const char *name = info->name;
     json_t *tables = json_object_get(d->manifest, "tables");
-    psd_table_info info;
-    PSD_TRY(table_info(d->client, name, &info));
-    json_t *entry = table_to_json(&info);
+    json_t *entry = table_to_json(info);
     PSD_TRY(report_add(tables, entry));
     if (!d->all)
-        return dump_table(d, &info, *d->staged ? d->staged : *d->target ? d->target : NULL, entry);
+        return dump_table(d, info, *d->staged ? d->staged : *d->target ? d->target : NULL, entry);
 
     /* A name that would not do for a file gives way to its number. */
     char path[PATH_MAX];
@@ -127,22 +122,18 @@ static int dump_named(const dump *d, const char *name)
             path_format(path, "%s/%%%zu%s", d->staged, json_array_size(tables), d->format->suffix));
     else
         PSD_TRY(path_format(path, "%s/%s%s", d->staged, name, d->format->suffix));
-    PSD_TRY(dump_table(d, &info, path, entry));
+    PSD_TRY(dump_table(d, info, path, entry));
     return report_set(entry, "file", json_string(basename(path)));
 }
 
-static int dump_tables(const dump *d)
+static int dump_tables(dump *d)
 {
-    if (!d->all)
-        return dump_named(d, d->request->arguments[0]);
-    if (mkdir(d->staged, 0777))
-        return fail_file("create", d->target);
-    json_t *names = json_array();
-    int rc = psd_table_list(d->client, add_name, names);
-    for (size_t i = 0; rc == 0 && i < json_array_size(names); i++)
-        rc = dump_named(d, json_string_value(json_array_get(names, i)));
-    json_decref(names);
-    return rc;
+    if (d->all)
+        return mkdir(d->staged, 0777) ? fail_file("create", d->target)
+                                      : psd_table_list(d->client, dump_one, d);
+    psd_table_info info;
+    PSD_TRY(table_info(d->client, d->request->arguments[0], &info));
+    return dump_one(d, &info);
 }
 
 static int start_manifest(dump *d)
@@ -157,7 +148,7 @@ static int start_manifest(dump *d)
                             request_job(d->request), "checkpoint", checkpoint.id, "checkpoint_name",
                             checkpoint.name && *checkpoint.name ? checkpoint.name : NULL, "step",
                             (json_int_t)checkpoint.step, "since", d->since, "tables");
-    return d->manifest ? 0 : fail_no_memory();
+    return d->manifest ? 0 : psd_no_memory();
 }
 
 static int publish(const dump *d)

@@ -35,8 +35,7 @@ static int adopt(const char *path, int fd, data_file *file)
     struct stat status;
     if (fd < 0)
         return fail_file("open", path);
-    file->fd = fd;
-    file->is_open = true;
+    *file = (data_file){.is_open = true, .fd = fd};
     int rc = fstat(fd, &status) ? fail_file("open", path) : path_format(file->path, "%s", path);
     if (rc == 0 && S_ISDIR(status.st_mode))
         rc = psd_fail(PSD_EINVAL, "%s is a folder, not a file", path);
@@ -55,10 +54,14 @@ int file_open(const char *path, data_file *file)
                 : adopt("standard input", dup(STDIN_FILENO), file);
 }
 
-int file_create(const char *path, data_file *file)
+int file_create(const char *path, uint64_t offset, data_file *file)
 {
-    return path ? adopt(path, open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666), file)
-                : adopt("standard output", dup(STDOUT_FILENO), file);
+    if (!path)
+        return adopt("standard output", dup(STDOUT_FILENO), file);
+    PSD_TRY(adopt(path, open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666), file));
+    file->spooled = file->regular || offset;
+    file->spool = (psd_spool){.fd = file->fd, .offset = offset};
+    return 0;
 }
 
 int file_read(const data_file *file, void *data, size_t bytes, uint64_t offset)
@@ -74,20 +77,21 @@ int file_read(const data_file *file, void *data, size_t bytes, uint64_t offset)
     return 0;
 }
 
-int file_write(const data_file *file, const void *data, size_t bytes, uint64_t offset)
+static int written(const data_file *file, int code)
 {
+    return code < 0 ? psd_fail(code, "cannot write %s: %s", file->path, psd_last_error()) : 0;
+}
+
+int file_write(data_file *file, const void *data, size_t bytes)
+{
+    if (file->spooled)
+        return written(file, psd_spool_write(&file->spool, data, bytes));
     for (size_t done = 0; done < bytes;) {
-        const char *from = (const char *)data + done;
-        ssize_t put = offset == FILE_APPEND
-                          ? write(file->fd, from, bytes - done)
-                          : pwrite(file->fd, from, bytes - done, (off_t)(offset + done));
+        ssize_t put = write(file->fd, (const char *)data + done, bytes - done);
         if (put < 0)
             return fail_file("write", file->path);
         done += (size_t)put;
     }
-    /* Keeps the disk busy now, rather than leaving everything to the final sync. */
-    if (file->regular)
-        (void)sync_file_range(file->fd, 0, 0, SYNC_FILE_RANGE_WRITE);
     return 0;
 }
 
@@ -96,7 +100,10 @@ int file_close(data_file *file, bool keep)
     if (!file->is_open)
         return 0;
     file->is_open = false;
-    int rc = keep && file->regular && fsync(file->fd) ? fail_file("sync", file->path) : 0;
+    int rc = keep ? written(file, psd_spool_finish(&file->spool)) : 0;
+    psd_spool_free(&file->spool);
+    if (rc == 0 && keep && file->regular && fsync(file->fd))
+        rc = fail_file("sync", file->path);
     return close(file->fd) && keep && rc == 0 ? fail_file("close", file->path) : rc;
 }
 

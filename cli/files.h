@@ -7,18 +7,16 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "core/error.h"
-
-#define FILE_APPEND UINT64_MAX
-
-#define fail_no_memory() psd_fail(PSD_ENOMEM, "out of memory")
+#include "proto/buffer.h"
+#include "proto/spool.h"
 
 /* Fails with errno's text: "cannot VERB PATH: ...". */
 #define fail_file(verb, path) psd_fail(PSD_EIO, "cannot %s %s: %m", verb, path)
 
 /* All zeros is a closed file. */
 typedef struct data_file {
-    bool is_open, regular;
+    bool is_open, regular, spooled;
+    psd_spool spool;
     int fd;
     uint64_t bytes; /* when it was opened */
     char path[PATH_MAX];
@@ -30,10 +28,12 @@ bool text_ends_with(const char *text, const char *suffix);
 
 /* A NULL path is standard input, or output. */
 int file_open(const char *path, data_file *file);
-int file_create(const char *path, data_file *file);
+
+/* Writes will follow each other from `offset` on. */
+int file_create(const char *path, uint64_t offset, data_file *file);
 
 int file_read(const data_file *file, void *data, size_t bytes, uint64_t offset);
-int file_write(const data_file *file, const void *data, size_t bytes, uint64_t offset);
+int file_write(data_file *file, const void *data, size_t bytes);
 
 /* Closes, after syncing if `keep`. */
 int file_close(data_file *file, bool keep);

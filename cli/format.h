@@ -37,7 +37,8 @@ struct row_writer {
 
 typedef struct row_reader row_reader;
 struct row_reader {
-    /* A batch holds rows or deletions, and lives until the next call. An empty one is the end. */
+    /* A batch holds rows or deletions, and outlives the next call, but not the one after that.
+     * An empty one is the end. */
     int (*next)(row_reader *reader, psd_changes *batch);
     void (*close)(row_reader *reader);
     double done;     /* the share of the input that has been read; 0 if unknown */

@@ -37,7 +37,7 @@ int lines_open(line_source *source, const char *path)
     if (source->buffer)
         source->stream = gzdopen(source->file.fd, "rb");
     if (!source->stream)
-        return fail_no_memory();
+        return psd_no_memory();
     (void)gzbuffer(source->stream, GZIP_BUFFER_BYTES);
     PSD_TRY(refill(source));
     if (strlen(source->buffer) < source->filled)

@@ -23,21 +23,30 @@ typedef struct filling {
     psd_table_spec spec;
     file_shape shape;
     uint64_t rows, deleted;
+    psd_task sender; /* has `batch`, while the next is read */
+    psd_changes batch;
 } filling;
+
+static int send_batch(void *context)
+{
+    const filling *f = context;
+    const psd_changes *batch = &f->batch;
+    return batch->deleted_count ? psd_admin_delete(f->table, batch->deleted, batch->deleted_count)
+                                : psd_admin_load(f->table, &batch->rows, batch->unseen);
+}
 
 static int copy_batches(filling *f, row_reader *reader, progress *shown)
 {
     for (;;) {
         psd_changes batch;
+        int rc = reader->next(reader, &batch);
+        PSD_TRY(psd_task_join(&f->sender));
+        PSD_TRY(rc);
         PSD_TRY(interruption_check());
-        PSD_TRY(reader->next(reader, &batch));
-        if (batch.deleted_count) {
-            PSD_TRY(psd_admin_delete(f->table, batch.deleted, batch.deleted_count));
-        } else if (batch.rows.count) {
-            PSD_TRY(psd_admin_load(f->table, &batch.rows, batch.unseen));
-        } else {
+        if (!batch.deleted_count && !batch.rows.count)
             return 0;
-        }
+        f->batch = batch;
+        psd_task_start(&f->sender, "psctl-send", send_batch, f);
         f->rows += batch.rows.count;
         f->deleted += batch.deleted_count;
         progress_show(shown, f->rows, reader->done);

@@ -70,11 +70,11 @@ char *manifest_text(const json_t *manifest)
 int manifest_write(const json_t *manifest, const char *path)
 {
     data_file file;
-    PSD_TRY(file_create(path, &file));
+    PSD_TRY(file_create(path, 0, &file));
     char *text = manifest_text(manifest);
-    int rc = text ? file_write(&file, text, strlen(text), FILE_APPEND) : fail_no_memory();
+    int rc = text ? file_write(&file, text, strlen(text)) : psd_no_memory();
     if (rc == 0)
-        rc = file_write(&file, "\n", 1, FILE_APPEND);
+        rc = file_write(&file, "\n", 1);
     free(text);
     int closed = file_close(&file, rc == 0);
     return rc < 0 ? rc : closed;
@@ -90,7 +90,7 @@ static int read_text(const char *path, char **text)
     int rc = psd_fail(PSD_ECORRUPT, "%s is too large for a manifest", path);
     if (file.bytes <= MAX_MANIFEST_BYTES)
         rc = (*text = calloc(1, file.bytes + 1)) ? file_read(&file, *text, file.bytes, 0)
-                                                 : fail_no_memory();
+                                                 : psd_no_memory();
     (void)file_close(&file, false);
     return rc;
 }

@@ -84,8 +84,9 @@ int run_plan(const request *r)
     uint64_t ticket = psd_footprint_ticket(w.layout, (uint32_t)w.keys,
                                            (uint32_t)(w.batch * w.slots), (uint32_t)w.slots);
     uint64_t host = psd_footprint_rows(w.layout, w.host_rows);
-    uint64_t shard_rows = psd_div_up(w.rows * psd_div_up(PSD_PARTITIONS, w.shards), PSD_PARTITIONS);
-    uint64_t server = (uint64_t)(psd_server_bytes_per_row(&w.spec) * (double)shard_rows);
+    uint32_t partitions = (uint32_t)psd_div_up(PSD_PARTITIONS, w.shards);
+    uint64_t shard_rows = psd_div_up(w.rows * partitions, PSD_PARTITIONS);
+    uint64_t server = psd_server_table_bytes(&w.spec, shard_rows, partitions);
     json_t *tiers = json_pack(
         "[ooo]",
         tier("device", w.device_rows, psd_footprint_rows(w.layout, w.device_rows),

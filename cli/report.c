@@ -35,12 +35,12 @@ json_t *json_float(float value)
 
 int report_add(json_t *array, json_t *item)
 {
-    return json_array_append_new(array, item) ? fail_no_memory() : 0;
+    return json_array_append_new(array, item) ? psd_no_memory() : 0;
 }
 
 int report_set(json_t *object, const char *name, json_t *item)
 {
-    return json_object_set_new(object, name, item) ? fail_no_memory() : 0;
+    return json_object_set_new(object, name, item) ? psd_no_memory() : 0;
 }
 
 static const char *cell_of(const char *name, const json_t *value, char cell[CELL_BYTES])
@@ -147,7 +147,7 @@ static void print_fields(json_t *object, int indent)
 int report_json(int rc, json_t *value)
 {
     if (rc >= 0 && !value)
-        rc = fail_no_memory();
+        rc = psd_no_memory();
     if (rc >= 0) {
         (void)json_dumpf(value, stdout, JSON_REAL_PRECISION(15));
         putchar('\n');

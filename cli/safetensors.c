@@ -58,7 +58,7 @@ static int create(const file_options *options, const file_shape *shape, row_writ
     size_t bytes = psd_round_up(sizeof(uint64_t) + text_bytes, HEADER_ALIGNMENT);
     uint64_t length = bytes - sizeof length;
     char *start = text_bytes ? malloc(bytes) : NULL;
-    int rc = start ? 0 : fail_no_memory();
+    int rc = start ? 0 : psd_no_memory();
     if (start) {
         memset(start, ' ', bytes);
         memcpy(start, &length, sizeof length);
@@ -90,7 +90,7 @@ static int parse_header(const data_file *file, header *out)
     out->data_start = sizeof length + length;
     out->data_bytes = file->bytes - out->data_start;
     char *text = malloc(length);
-    int rc = text ? file_read(file, text, length, sizeof length) : fail_no_memory();
+    int rc = text ? file_read(file, text, length, sizeof length) : psd_no_memory();
     json_error_t error;
     if (rc == 0)
         out->json = json_loadb(text, length, JSON_REJECT_DUPLICATES, &error);
@@ -119,7 +119,7 @@ int safetensors_metadata(const char *path, char **metadata)
     const char *text =
         json_string_value(json_object_get(json_object_get(h.json, "__metadata__"), "psd"));
     *metadata = text ? strdup(text) : NULL;
-    int rc = text && !*metadata ? fail_no_memory() : 0;
+    int rc = text && !*metadata ? psd_no_memory() : 0;
     json_decref(h.json);
     return rc;
 }

@@ -106,7 +106,7 @@ int run_status(const request *r)
     json_t *servers = json_array();
     json_t *jobs = json_array();
     json_t *status = json_pack("{s:o, s:o}", "servers", servers, "jobs", jobs);
-    int rc = status ? psd_admin_status(&r->options, add_server, servers) : fail_no_memory();
+    int rc = status ? psd_admin_status(&r->options, add_server, servers) : psd_no_memory();
     if (rc < 0)
         return report_json(rc, status);
     rc = fail_if_down(servers);
@@ -155,7 +155,7 @@ static int show_update(const request *r, const json_t *servers, const json_t *be
     json_t *update = json_pack("{s:I, s:o, s:o}", "time", (json_int_t)time(NULL), "servers", rates,
                                "clients", clients);
     if (!update)
-        return fail_no_memory();
+        return psd_no_memory();
     for (size_t i = 0; i < json_array_size(rates); i++)
         to_rates(json_array_get(rates, i), json_array_get(before, i));
     bool troubled = fail_if_down(servers) < 0 || list_cluster(r, NULL, clients) < 0;

@@ -18,16 +18,56 @@ typedef struct spread {
     uint64_t buckets[BUCKETS];
 } spread;
 
-static void spread_add(spread *s, float value)
+/* Sums that run side by side, as the lanes of a vector. */
+enum { LANES = 8 };
+
+PSD_INLINE double sum_of_squares(const float *values, size_t count, double origin, double *sum)
 {
-    if (!s->count++)
-        s->origin = s->min = s->max = value;
-    s->zeros += value == 0;
-    s->min = PSD_MIN(s->min, value);
-    s->max = PSD_MAX(s->max, value);
-    s->sum += value - s->origin;
-    s->squares += (value - s->origin) * (value - s->origin);
-    s->buckets[bits_of_float(value) >> BUCKET_SHIFT]++;
+    double sums[LANES] = {0};
+    double squares[LANES] = {0};
+    size_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        for (size_t k = 0; k < LANES; k++) {
+            sums[k] += values[i + k] - origin;
+            squares[k] += (values[i + k] - origin) * (values[i + k] - origin);
+        }
+    for (; i < count; i++) {
+        sums[0] += values[i] - origin;
+        squares[0] += (values[i] - origin) * (values[i] - origin);
+    }
+    double total = 0;
+    for (size_t k = 0; k < LANES; k++) {
+        *sum += sums[k];
+        total += squares[k];
+    }
+    return total;
+}
+
+/* Orders floats as integers, which vectorises where a comparison of floats does not. */
+static inline int32_t rank_of(uint32_t bits)
+{
+    return (int32_t)(bits ^ (uint32_t)((int32_t)bits >> 31) >> 1);
+}
+
+PSD_VECTORISED static void spread_add(spread *s, const float *values, size_t count)
+{
+    if (!s->count)
+        s->origin = s->min = s->max = values[0];
+    s->count += count;
+    s->squares += sum_of_squares(values, count, s->origin, &s->sum);
+    int32_t min = rank_of(bits_of_float(s->min));
+    int32_t max = rank_of(bits_of_float(s->max));
+    uint32_t zeros = 0;
+    for (size_t i = 0; i < count; i++) {
+        zeros += values[i] == 0;
+        min = PSD_MIN(min, rank_of(bits_of_float(values[i])));
+        max = PSD_MAX(max, rank_of(bits_of_float(values[i])));
+    }
+    s->zeros += zeros;
+    s->min = float_of_bits((uint32_t)rank_of((uint32_t)min));
+    s->max = float_of_bits((uint32_t)rank_of((uint32_t)max));
+    for (size_t i = 0; i < count; i++)
+        s->buckets[bits_of_float(values[i]) >> BUCKET_SHIFT]++;
 }
 
 static json_t *quantile(const spread *s, double share)
@@ -60,17 +100,27 @@ typedef struct survey {
     spread weights, norms;
 } survey;
 
+PSD_VECTORISED static float norm_of(const float *values, size_t count)
+{
+    return (float)PSD_MIN(sqrt(sum_of_squares(values, count, 0, &(double){0})), FLT_MAX);
+}
+
 static int survey_rows(void *context, const psd_changes *batch)
 {
     survey *s = context;
-    for (size_t row = 0; row < batch->rows.count; row++) {
-        const float *weights = batch->rows.weights + row * s->width;
-        double squares = 0;
-        for (uint32_t i = s->first; i < s->width; i++) {
-            spread_add(&s->weights, weights[i]);
-            squares += (double)weights[i] * weights[i];
+    const size_t count = s->width - s->first;
+    const size_t most = PSD_MAX_WIDTH / count; /* rows at once, which stay in the cache */
+    float weights[PSD_MAX_WIDTH];
+    float norms[PSD_MAX_WIDTH];
+    for (size_t done = 0; done < batch->rows.count; done += most) {
+        size_t rows = PSD_MIN(batch->rows.count - done, most);
+        for (size_t i = 0; i < rows; i++) {
+            const float *row = batch->rows.weights + (done + i) * s->width + s->first;
+            memcpy(weights + i * count, row, count * sizeof *row);
+            norms[i] = norm_of(row, count);
         }
-        spread_add(&s->norms, (float)fmin(sqrt(squares), FLT_MAX));
+        spread_add(&s->weights, weights, rows * count);
+        spread_add(&s->norms, norms, rows);
     }
     return 0;
 }
@@ -107,7 +157,7 @@ static int stats(const request *r, psd_client *client, psd_table *table)
     json_t *result = json_pack("{s:s, s:I, s:O, s:O, s:o}", "table", info.name, "rows",
                                (json_int_t)s.norms.count, "weights", json_array_get(spreads, 0),
                                "norms", json_array_get(spreads, 1), "servers", b.servers);
-    int rc = result ? psd_admin_shares(table, add_share, &b) : fail_no_memory();
+    int rc = result ? psd_admin_shares(table, add_share, &b) : psd_no_memory();
     if (rc == 0 && !r->values[OPT_JSON]) {
         report_print_table(spreads, "of count zeros mean deviation min p1 p10 p50 p90 p99 max");
         putchar('\n');

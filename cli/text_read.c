@@ -30,10 +30,11 @@ typedef struct text_reader {
     size_t line_count, next_line; /* in `lines`, which holds neither blanks nor comments */
     size_t batch_rows;
     atomic_size_t first_odd; /* of a batch: the first line that is bad or a deletion */
-    psd_changes arrays;      /* points into the next three */
-    uint64_t keys[MAX_LINES];
-    uint32_t unseen[MAX_LINES];
-    float floats[FORMAT_BATCH_BYTES / sizeof(float)];
+    psd_changes arrays;      /* points into the next three, by turns */
+    bool turn;
+    uint64_t keys[2][MAX_LINES];
+    uint32_t unseen[2][MAX_LINES];
+    float floats[2][FORMAT_BATCH_BYTES / sizeof(float)];
     text_line lines[MAX_LINES];
 } text_reader;
 
@@ -125,7 +126,7 @@ static int parse_row(text_reader *r, size_t row)
 {
     line_values parsed;
     PSD_TRY(parse_line(r, &r->lines[r->next_line + row], &parsed));
-    r->keys[row] = parsed.key;
+    r->keys[r->turn][row] = parsed.key;
     if (parsed.deleted)
         return 1;
     text_row place = text_row_in(&r->arrays, row, &r->shape, r->options.steps_per_day);
@@ -170,9 +171,21 @@ static int read_lines(text_reader *r)
     return 0;
 }
 
+static void take_turn(text_reader *r)
+{
+    r->turn = !r->turn;
+    r->arrays.rows.keys = r->keys[r->turn];
+    r->arrays.rows.weights = r->floats[r->turn];
+    if (shape_state_width(&r->shape))
+        r->arrays.rows.state = r->floats[r->turn] + r->batch_rows * r->shape.width;
+    if (r->options.steps_per_day)
+        r->arrays.unseen = r->unseen[r->turn];
+}
+
 static int next_rows(row_reader *reader, psd_changes *batch)
 {
     text_reader *r = (text_reader *)reader;
+    take_turn(r);
     if (r->next_line == r->line_count)
         PSD_TRY(read_lines(r));
     size_t most = PSD_MIN(r->line_count - r->next_line, r->batch_rows);
@@ -182,7 +195,7 @@ static int next_rows(row_reader *reader, psd_changes *batch)
         count++;
     if (rc < 0)
         return fail_at(r, &r->lines[r->next_line + count], rc);
-    *batch = (psd_changes){.deleted_count = count, .deleted = r->keys};
+    *batch = (psd_changes){.deleted_count = count, .deleted = r->keys[r->turn]};
     if (most && !count) {
         r->first_odd = most;
         size_t grain = psd_div_up(GRAIN_VALUES, shape_floats(&r->shape));
@@ -343,12 +356,6 @@ static int start(text_reader *r, const char *path)
     PSD_TRY(lines_open(&r->source, path));
     PSD_TRY(survey(r));
     r->batch_rows = shape_batch_rows(&r->shape);
-    r->arrays.rows.keys = r->keys;
-    r->arrays.rows.weights = r->floats;
-    if (shape_state_width(&r->shape))
-        r->arrays.rows.state = r->floats + r->batch_rows * r->shape.width;
-    if (r->options.steps_per_day)
-        r->arrays.unseen = r->unseen;
     return 0;
 }
 
@@ -357,7 +364,7 @@ int text_open(const text_dialect *dialect, const file_options *options, file_sha
 {
     text_reader *r = calloc(1, sizeof *r);
     if (!r)
-        return fail_no_memory();
+        return psd_no_memory();
     r->reader = (row_reader){.next = next_rows, .close = close_reader};
     r->dialect = dialect;
     r->shape = *shape;

@@ -81,7 +81,7 @@ static int write_rows(row_writer *writer, const psd_changes *batch)
         size_t count = PSD_MIN(lines - w->first_line, PIECES * w->piece_lines);
         psd_pool_run(w->options.pool, count, w->piece_lines, format_piece, w);
         for (size_t i = 0; i < psd_div_up(count, w->piece_lines); i++)
-            PSD_TRY(file_write(&w->file, w->pieces[i].text, w->pieces[i].bytes, FILE_APPEND));
+            PSD_TRY(file_write(&w->file, w->pieces[i].text, w->pieces[i].bytes));
     }
     return 0;
 }
@@ -98,13 +98,13 @@ int text_create(const text_dialect *dialect, const file_options *options, const 
 {
     text_writer *w = calloc(1, sizeof *w);
     if (!w)
-        return fail_no_memory();
+        return psd_no_memory();
     w->writer = (row_writer){write_rows, close_writer};
     w->dialect = dialect;
     w->shape = *shape;
     w->options = *options;
     w->piece_lines = PIECE_BYTES / (LINE_BYTES + shape_floats(shape) * (DECIMAL_FLOAT_BYTES + 1));
-    int rc = file_create(options->path, &w->file);
+    int rc = file_create(options->path, 0, &w->file);
     if (rc < 0)
         free(w);
     else

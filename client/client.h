@@ -196,6 +196,8 @@ int psd_store_merge(const psd_table *table, const PsdRequest *how, const psd_row
 /* PSD_EINVAL for a key of another rank. */
 int psd_check_slice(const psd_client *client, uint64_t key);
 
+/* ---- write.c ---- */
+
 /* Writes entries past the caches, which it empties. */
 int psd_store_entries(psd_table *table, const psd_buffer *entries);
 

@@ -43,10 +43,10 @@ static int finish(journey *j, int code)
 
 static uint32_t partition_of(const uint8_t *entry)
 {
-    return psd_hash_partition(psd_key_hash(psd_entry_key(entry)));
+    return psd_hash_partition(psd_key_hash(psd_key_at(entry)));
 }
 
-/* A scan comes a partition at a time. */
+/* A piece of a scan has its entries in the order of their partitions. */
 static int write_scan(journey *j, psd_scan *scan, const PsdTable *table, psd_part_writer *writer)
 {
     size_t row_bytes = psd_row_bytes(psd_table_layout(table));
@@ -69,8 +69,7 @@ static int write_scan(journey *j, psd_scan *scan, const PsdTable *table, psd_par
                 tally->rows += exists;
                 rows += exists;
             }
-            PSD_TRY(psd_buffer_append(&writer->entries, start, (size_t)(entry - start)));
-            PSD_TRY(psd_part_add(writer, table, partition, *tally));
+            PSD_TRY(psd_part_add(writer, table, partition, *tally, start, (size_t)(entry - start)));
         }
         advance(j, rows);
     }

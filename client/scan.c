@@ -1,17 +1,27 @@
-/* scan.c: all rows of a table, a server at a time, over connections of the scan's own. The next
- * piece is asked for before the caller gets this one. */
+/* scan.c: all rows of a table, over connections of the scan's own. Each is a lane that walks some
+ * of one server's partitions. Lanes take turns, and ask for their next piece before the caller
+ * gets this one, so the servers gather many at once. */
 #include <stdlib.h>
 
 #include "client/client.h"
+
+#define MAX_LANES 4       /* to a server */
+#define PIECES_TO_SPLIT 8 /* a server with fewer is not worth more connections */
+
+typedef struct lane {
+    uint64_t cursor;
+    uint32_t until;
+} lane;
 
 struct psd_scan {
     psd_table *table;
     unsigned forks;
     psd_channel *channels;
-    size_t count, server;
-    PsdRequest request; /* it owns the commit, of `since` */
+    size_t count, each, turn; /* of the lanes */
+    PsdRequest request;       /* it owns the commit, of `since` */
     uint32_t step;
     psd_buffer keys, weights, state, unseen, deleted;
+    lane lanes[];
 };
 
 static int open_scan(psd_table *table, const char *since, psd_scan **out)
@@ -21,14 +31,21 @@ static int open_scan(psd_table *table, const char *since, psd_scan **out)
     PSD_TRY(psd_cache_flush(table->cache));
     if (since)
         PSD_TRY(psd_lookup(cluster, since));
-    psd_scan *scan = malloc(sizeof *scan);
+    size_t each = PSD_MIN(psd_div_up(psd_core_count(), cluster->count), MAX_LANES);
+    psd_scan *scan = calloc(1, sizeof *scan + cluster->count * each * sizeof(lane));
     if (!scan)
         return psd_no_memory();
-    *scan = (psd_scan){table, psd_forks(), .count = cluster->count, .request = PSD_REQUEST__INIT,
+    *scan = (psd_scan){table,
+                       psd_forks(),
+                       .count = cluster->count * each,
+                       .each = each,
+                       .request = PSD_REQUEST__INIT,
                        .step = (uint32_t)table->client->step};
     scan->request.table_id = table->id;
     scan->request.name = table->name;
-    int rc = psd_channels_open(cluster, 1, false, NULL, &scan->channels);
+    for (size_t i = 0; i < cluster->count; i++)
+        scan->lanes[i * each].until = cluster->control[i].peer->end;
+    int rc = psd_channels_open(cluster, each, false, NULL, &scan->channels);
     if (rc == 0 && since)
         rc = psd_message_copy(cluster->control->reply->commit, &scan->request.commit);
     if (rc < 0)
@@ -63,34 +80,71 @@ void psd_scan_close(psd_scan *scan)
     free(scan);
 }
 
-/* Whether a server has more after its last reply. */
-static bool has_more(const psd_channel *channel)
+static bool has_more(const lane *l)
 {
-    return channel->reply->cursor >> 32 < channel->peer->end;
+    return l->cursor >> 32 < l->until;
 }
 
-static int read_piece(psd_channel *channel, PsdRequest *request, size_t stride)
+static const PsdRequest *request_of(psd_scan *scan, const lane *l)
 {
-    PSD_TRY(psd_call(channel, PSD_OP__SCAN, request, NULL));
-    if (channel->reply->cursor <= request->cursor || channel->frame.payload_bytes % stride)
+    scan->request.cursor = l->cursor;
+    scan->request.until = l->until;
+    return &scan->request;
+}
+
+/* After a server's first piece, its lanes share the partitions that are left. */
+static void split(lane *lanes, size_t count, const psd_peer *peer)
+{
+    uint32_t next = (uint32_t)(lanes->cursor >> 32) + 1;
+    if (!has_more(lanes) || (next - peer->first) * PIECES_TO_SPLIT > peer->end - peer->first)
+        return;
+    for (size_t i = 0; i < count; i++) {
+        lanes[i].until = next + (uint32_t)((peer->end - next) * (i + 1) / count);
+        if (i)
+            lanes[i].cursor = (uint64_t)lanes[i - 1].until << 32;
+    }
+}
+
+static int read_piece(psd_scan *scan, size_t at)
+{
+    psd_channel *channel = &scan->channels[at];
+    lane *l = &scan->lanes[at];
+    PSD_TRY(psd_call(channel, PSD_OP__SCAN, request_of(scan, l), NULL));
+    if (channel->reply->cursor <= l->cursor ||
+        channel->frame.payload_bytes % (PSD_KEY_BYTES + scan->table->row_bytes))
         return psd_fail(PSD_EPROTOCOL, "server %s: its scan makes no sense",
                         channel->peer->address);
-    request->cursor = channel->reply->cursor;
-    if (has_more(channel))
-        psd_call_ahead(channel, PSD_OP__SCAN, request);
+    bool first = !l->cursor;
+    l->cursor = channel->reply->cursor;
+    if (first)
+        split(l, scan->each, channel->peer);
+    if (has_more(l))
+        psd_call_ahead(channel, PSD_OP__SCAN, request_of(scan, l));
+    return 0;
+}
+
+/* The channel that holds the next piece; NULL at the end. */
+static int next_piece(psd_scan *scan, const psd_channel **piece)
+{
+    *piece = NULL;
+    for (size_t tried = 0; tried < scan->count && !*piece; tried++) {
+        if (has_more(&scan->lanes[scan->turn])) {
+            PSD_TRY(read_piece(scan, scan->turn));
+            *piece = &scan->channels[scan->turn];
+        }
+        scan->turn = (scan->turn + 1) % scan->count;
+    }
     return 0;
 }
 
 static int next_entries(psd_scan *scan, const uint8_t **entries, size_t *count)
 {
-    size_t stride = PSD_KEY_BYTES + scan->table->row_bytes;
-    for (*count = 0; !*count && scan->server < scan->count;) {
-        psd_channel *channel = &scan->channels[scan->server];
-        PSD_TRY(read_piece(channel, &scan->request, stride));
-        *entries = channel->frame.payload;
-        *count = channel->frame.payload_bytes / stride;
-        scan->server += !has_more(channel);
-    }
+    const psd_channel *piece;
+    do
+        PSD_TRY(next_piece(scan, &piece));
+    while (piece && !piece->frame.payload_bytes);
+    *entries = piece ? piece->frame.payload : NULL;
+    *count = piece ? piece->frame.payload_bytes / (PSD_KEY_BYTES + scan->table->row_bytes) : 0;
     return 0;
 }
 
@@ -119,11 +173,11 @@ static int unpack(psd_scan *scan, const uint8_t *entry, size_t count, psd_change
         const uint8_t *record = entry + PSD_KEY_BYTES;
         const psd_row_tail *tail = psd_row_tail_of(layout, record);
         if (!tail->flags)
-            deleted[changes->deleted_count++] = psd_entry_key(entry);
+            deleted[changes->deleted_count++] = psd_key_at(entry);
         if (!(tail->flags & PSD_ROW_EXISTS))
             continue;
         size_t row = changes->rows.count++;
-        keys[row] = psd_entry_key(entry);
+        keys[row] = psd_key_at(entry);
         unseen[row] = (uint32_t)PSD_MAX((int32_t)(scan->step - tail->step), 0);
         memcpy(scan->weights.data + row * weight_bytes, record, weight_bytes);
         memcpy(scan->state.data + row * state_bytes, record + weight_bytes, state_bytes);
@@ -160,14 +214,10 @@ static int add_up(psd_table *table, uint64_t *digest, uint64_t *rows)
     uint64_t count = 0;
     PSD_TRY(open_scan(table, NULL, &scan));
     scan->request.digest = true;
-    int rc = 0;
-    while (rc == 0 && scan->server < scan->count) {
-        psd_channel *channel = &scan->channels[scan->server];
-        if ((rc = read_piece(channel, &scan->request, 1)) == 0) {
-            sum += channel->reply->digest;
-            count += channel->reply->rows;
-            scan->server += !has_more(channel);
-        }
+    int rc;
+    for (const psd_channel *piece; (rc = next_piece(scan, &piece)) == 0 && piece;) {
+        sum += piece->reply->digest;
+        count += piece->reply->rows;
     }
     psd_scan_close(scan);
     if (digest)

@@ -5,12 +5,10 @@
 #include <inttypes.h>
 
 #include "client/client.h"
-#include "core/compose.h"
 #include "core/hash.h"
 
 /* Of records, each way. It stays in a core's cache at both ends. */
 #define FRAME_BYTES (256U << 10)
-#define COMPOSED_BYTES (4U << 20)
 #define AHEAD 8
 #define STRIPE_RUN 8 /* partitions that share a lock on the server, and so share a lane */
 
@@ -56,7 +54,7 @@ static int build_frame(psd_errand *errand, psd_channel *channel, size_t index)
     uint8_t *out = channel->body.data;
     for (size_t i = 0; i < writes.count; i++, out += PSD_KEY_BYTES + sent_bytes) {
         if (i + AHEAD < writes.count)
-            psd_prefetch_record(record_of(writes, i + AHEAD), row_bytes);
+            psd_prefetch_bytes(record_of(writes, i + AHEAD), row_bytes);
         const uint8_t *record = record_of(writes, i);
         memcpy(out, &writes.list->keys[writes.items[i]], PSD_KEY_BYTES);
         memcpy(out + PSD_KEY_BYTES, record, sent_bytes - sizeof(psd_row_tail));
@@ -92,7 +90,7 @@ static int take_frame(psd_errand *errand, psd_channel *channel)
     channel->sequence += slice(job->writes, errand->done).count > 0;
     for (size_t i = 0; i < fetches.count; i++) {
         if (i + AHEAD < fetches.count && marks[i + AHEAD])
-            psd_prefetch_record(record_of(fetches, i + AHEAD), row_bytes);
+            psd_prefetch_bytes(record_of(fetches, i + AHEAD), row_bytes);
         job->found[fetches.items[i]] = marks[i];
         if (marks[i]) {
             memcpy(record_of(fetches, i), marks + at, row_bytes);
@@ -215,65 +213,4 @@ int psd_store_exchange(void *table, const psd_row_list *writes, const psd_row_li
                        bool *found)
 {
     return psd_store_merge(table, &(PsdRequest)PSD_REQUEST__INIT, writes, fetches, found);
-}
-
-static int put_entries(psd_table *table, const psd_buffer *entries, PsdMerge merge)
-{
-    size_t stride = PSD_KEY_BYTES + table->row_bytes;
-    size_t count = entries->size / stride;
-    if (!count)
-        return 0;
-    psd_buffer arrays = {0};
-    PSD_TRY(psd_cache_flush(table->cache));
-    PSD_TRY(psd_buffer_reset(&arrays, count * (sizeof(uint64_t) + sizeof(uint32_t))));
-    uint64_t *keys = (uint64_t *)arrays.data;
-    uint32_t *places = (uint32_t *)(keys + count);
-    for (size_t i = 0; i < count; i++) {
-        keys[i] = psd_entry_key(entries->data + i * stride);
-        places[i] = (uint32_t)i;
-    }
-    table->client->changed = true;
-    psd_row_list writes = {count, keys, places, entries->data + PSD_KEY_BYTES, .stride = stride};
-    PsdRequest how = PSD_REQUEST__INIT;
-    how.merge = merge;
-    int rc = psd_store_merge(table, &how, &writes, NULL, NULL);
-    psd_buffer_free(&arrays);
-    return rc < 0 ? rc : psd_cache_forget(table->cache);
-}
-
-int psd_store_entries(psd_table *table, const psd_buffer *entries)
-{
-    return put_entries(table, entries, PSD_MERGE__REPLACE);
-}
-
-int psd_store_aged_rows(psd_table *table, const psd_rows *rows, PsdMerge merge, uint64_t step,
-                        const uint32_t *unseen)
-{
-    const psd_table_spec *spec = &table->spec;
-    const size_t stride = PSD_KEY_BYTES + table->row_bytes;
-    const size_t state_width = psd_state_width(spec);
-    if (rows->count && (!rows->keys || !rows->weights))
-        return psd_fail(PSD_EINVAL, "keys or weights is NULL");
-    PSD_TRY(psd_rows_check(spec, rows));
-    psd_buffer entries = {0};
-    int rc = 0;
-    for (size_t i = 0; i < rows->count && rc == 0;) {
-        rc = psd_buffer_reset(&entries, PSD_MIN(rows->count - i, COMPOSED_BYTES / stride) * stride);
-        for (size_t at = 0; rc == 0 && at < entries.size; at += stride, i++) {
-            memcpy(entries.data + at, &rows->keys[i], PSD_KEY_BYTES);
-            psd_row_compose(spec, rows->weights + i * spec->width,
-                            rows->state ? rows->state + i * state_width : NULL,
-                            (uint32_t)step - (unseen ? unseen[i] : 0),
-                            (float *)(entries.data + at + PSD_KEY_BYTES));
-        }
-        if (rc == 0)
-            rc = put_entries(table, &entries, merge);
-    }
-    psd_buffer_free(&entries);
-    return rc;
-}
-
-int psd_store_rows(psd_table *table, const psd_rows *rows, PsdMerge merge)
-{
-    return psd_store_aged_rows(table, rows, merge, table->client->step + 1, NULL);
 }

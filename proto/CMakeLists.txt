@@ -7,6 +7,6 @@ add_custom_command(OUTPUT psd.pb-c.c psd.pb-c.h
   DEPENDS psd.proto)
 
 add_library(psd_proto OBJECT address.c buffer.c clock.c keymap.c keys.c link.c message.c
-  psd.pb-c.c)
+  spool.c task.c psd.pb-c.c)
 target_include_directories(psd_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(psd_proto PUBLIC psd_core PkgConfig::protobuf PkgConfig::openssl)

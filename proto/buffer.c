@@ -38,12 +38,3 @@ void psd_buffer_free(psd_buffer *buffer)
     free(buffer->data);
     *buffer = (psd_buffer){0};
 }
-
-int psd_append_deletion(psd_buffer *entries, uint64_t key, size_t row_bytes)
-{
-    PSD_TRY(psd_buffer_reserve(entries, sizeof key + row_bytes));
-    memcpy(entries->data + entries->size, &key, sizeof key);
-    memset(entries->data + entries->size + sizeof key, 0, row_bytes);
-    entries->size += sizeof key + row_bytes;
-    return 0;
-}

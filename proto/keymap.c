@@ -18,7 +18,7 @@ int psd_keymap_reserve(psd_keymap *map, size_t more)
         return psd_no_memory();
     memset(grown.buckets, 0, grown.bucket_count * sizeof(psd_bucket));
     for (uint32_t place = 0; place < count; place++) {
-        uint64_t key = psd_entry_key(map->entries.data + place * map->stride);
+        uint64_t key = psd_key_at(map->entries.data + place * map->stride);
         psd_index_insert(grown, key, psd_key_hash(key), place, false);
     }
     free(map->index.buckets);

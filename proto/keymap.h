@@ -3,7 +3,7 @@
 #define PSD_PROTO_KEYMAP_H
 
 #include "core/index.h"
-#include "proto/buffer.h"
+#include "proto/entry.h"
 
 typedef struct psd_keymap {
     size_t stride; /* of an entry, which is a key and its record */

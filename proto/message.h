@@ -8,7 +8,7 @@
 #include <psd.pb-c.h>
 
 #include "core/row.h"
-#include "proto/buffer.h"
+#include "proto/entry.h"
 
 /* Appends the packed message. */
 int psd_message_pack(const void *message, psd_buffer *out);

@@ -8,14 +8,6 @@
 #include "server/job.h"
 
 #define MAX_STREAMS 65536
-#define SCAN_BYTES (2U << 20) /* that a reply aims at */
-#define DIGEST_SCANS 32       /* times as many for a digest, which sends none of them */
-
-/* Where a table's rows are: in `set`, or else in the session's view. */
-typedef struct source {
-    psd_rowset *set;
-    const PsdTable *table;
-} source;
 
 static int bind_stream(psd_call *call)
 {
@@ -65,8 +57,7 @@ static int enter(const psd_call *call)
                : 0;
 }
 
-/* Calls `use` on the requested table, and again if a writer came between. */
-static int with_source(psd_call *call, int (*use)(psd_call *, source))
+int psd_with_source(psd_call *call, int (*use)(psd_call *, psd_source))
 {
     psd_session *session = call->session;
     const psd_view *view = session->view;
@@ -87,13 +78,13 @@ static int with_source(psd_call *call, int (*use)(psd_call *, source))
                       job->pristine == view->fingerprint;
         bool served = set && (live || shared);
         if (rc == 0 && served)
-            rc = use(call, (source){set, psd_rowset_table(set)});
+            rc = use(call, (psd_source){set, psd_rowset_table(set)});
         served = served && (live || job->pristine == view->fingerprint);
         pthread_rwlock_unlock(&job->gate);
         if (rc || served)
             return rc;
     }
-    return saved && !live ? use(call, (source){NULL, saved})
+    return saved && !live ? use(call, (psd_source){NULL, saved})
                           : psd_fail(PSD_ENOTFOUND, "the table has been dropped");
 }
 
@@ -137,9 +128,20 @@ static int write_entries(psd_call *call, psd_rowset *set)
     return 0;
 }
 
+/* Reads one key of the view by loading its partition alone. */
+static int peek(psd_session *session, const PsdTable *table, const uint8_t *key, uint8_t *record,
+                uint8_t *found)
+{
+    uint32_t partition = psd_hash_partition(psd_key_hash(psd_key_at(key)));
+    PSD_TRY(psd_excerpt_load(&session->excerpt, session->view->image, table, partition, "loading"));
+    PSD_TRY(psd_key_order_sort(&session->order, key, PSD_KEY_BYTES, 1, partition, partition + 1));
+    psd_rowset_read(session->excerpt.set, &session->order, record, found);
+    return 0;
+}
+
 /* The reply is a byte for each key, 1 if it was found; zeros up to a multiple of 8 bytes; and the
  * records of those that were. */
-static int fetch_records(psd_call *call, psd_rowset *set, const uint8_t *keys)
+static int fetch_records(psd_call *call, psd_source from, const uint8_t *keys)
 {
     psd_session *session = call->session;
     size_t count = call->request->fetches;
@@ -151,7 +153,11 @@ static int fetch_records(psd_call *call, psd_rowset *set, const uint8_t *keys)
     uint8_t *found = call->payload->data;
     uint8_t *records = found + marks;
     memset(found + count, 0, marks - count);
-    psd_rowset_read(set, &session->order, records, found);
+    if (from.set)
+        psd_rowset_read(from.set, &session->order, records, found);
+    for (size_t i = 0; !from.set && i < count; i++)
+        PSD_TRY(peek(session, from.table, keys + i * PSD_KEY_BYTES, records + i * row_bytes,
+                     &found[i]));
     const uint8_t *absent = memchr(found, 0, count);
     size_t kept = absent ? (size_t)(absent - found) : count;
     for (size_t i = kept; i < count; i++)
@@ -162,7 +168,7 @@ static int fetch_records(psd_call *call, psd_rowset *set, const uint8_t *keys)
     return 0;
 }
 
-static int exchange(psd_call *call, source from)
+static int exchange(psd_call *call, psd_source from)
 {
     const PsdRequest *request = call->request;
     uint64_t row_bytes = psd_row_bytes(psd_table_layout(from.table));
@@ -172,13 +178,14 @@ static int exchange(psd_call *call, source from)
     if (request->row_bytes != row_bytes || request->fetches * row_bytes > PSD_MAX_PAYLOAD_BYTES ||
         call->frame->payload_bytes != written + request->fetches * PSD_KEY_BYTES)
         return psd_fail(PSD_EPROTOCOL, "a request's rows do not fit their table or their frame");
-    int rc =
-        from.set ? 0 : psd_view_rowset(call->session->view, from.table, call->may_block, &from.set);
+    int rc = from.set ? 0
+                      : psd_view_rowset(call->session->view, from.table, request->fetches,
+                                        call->may_block, &from.set);
     if (rc)
         return rc;
     if (request->writes)
         PSD_TRY(write_entries(call, from.set));
-    return request->fetches ? fetch_records(call, from.set, call->frame->payload + written) : 0;
+    return request->fetches ? fetch_records(call, from, call->frame->payload + written) : 0;
 }
 
 static bool writes_must_wait(const psd_call *call)
@@ -197,10 +204,10 @@ int psd_serve_exchange(psd_call *call)
         while (writes_must_wait(call))
             uv_sleep(1);
     }
-    return with_source(call, exchange);
+    return psd_with_source(call, exchange);
 }
 
-static int count(psd_call *call, source from)
+static int count(psd_call *call, psd_source from)
 {
     const psd_session *session = call->session;
     psd_rowset_totals totals = from.set ? psd_rowset_count(from.set) : (psd_rowset_totals){0};
@@ -217,148 +224,26 @@ static int count(psd_call *call, source from)
 
 int psd_serve_count(psd_call *call)
 {
-    return with_source(call, count);
+    return psd_with_source(call, count);
 }
 
-/* ---- Scans. A cursor is a partition, shifted left by 32, plus the low half of a hash. ---- */
+typedef struct shrinking {
+    const psd_call *call;
+    psd_rowset *set;
+    _Atomic uint64_t deleted;
+} shrinking;
 
-typedef struct comparison {
-    psd_buffer entries, records, found;
-} comparison;
-
-/* Collects a range of one rowset, and looks its keys up in the other. */
-static int pair_up(psd_call *call, psd_rowset *one, psd_rowset *other, uint64_t cursor,
-                   uint64_t high, comparison *c)
+static int shrink_run(void *context, size_t table, uint32_t first, uint32_t end)
 {
-    uint32_t partition = (uint32_t)(cursor >> 32);
-    size_t stride = PSD_KEY_BYTES + psd_rowset_row_bytes(one);
-    c->entries.size = 0;
-    PSD_TRY(psd_rowset_collect(one, partition, (uint32_t)cursor, high, &c->entries));
-    size_t count = c->entries.size / stride;
-    PSD_TRY(psd_buffer_reset(&c->found, count));
-    PSD_TRY(psd_buffer_reset(&c->records, count * psd_rowset_row_bytes(other)));
-    PSD_TRY(psd_key_order_sort(&call->session->order, c->entries.data, stride, count, partition,
-                               partition + 1));
-    psd_rowset_read(other, &call->session->order, c->records.data, c->found.data);
+    (void)table;
+    shrinking *s = context;
+    const PsdRequest *request = s->call->request;
+    uint64_t deleted = 0;
+    for (uint32_t partition = first; partition < end; partition++)
+        PSD_TRY(psd_rowset_shrink(s->set, partition, request->shrink, request->step, &deleted));
+    s->deleted += deleted;
+    s->call->server->progress_bytes++;
     return 0;
-}
-
-static bool is_row(const uint8_t *record, size_t row_bytes)
-{
-    return *psd_record_flags(record, row_bytes) & PSD_ROW_EXISTS;
-}
-
-/* Appends the rows that are new or differ, and an entry of zeros for each that is gone. */
-static int append_changes(psd_call *call, psd_rowset *now, psd_rowset *then, uint64_t cursor,
-                          uint64_t high, comparison *c)
-{
-    size_t bytes = psd_rowset_row_bytes(now);
-    size_t old_bytes = psd_rowset_row_bytes(then);
-    PSD_TRY(pair_up(call, now, then, cursor, high, c));
-    for (size_t i = 0; i < c->found.size; i++) {
-        const uint8_t *entry = c->entries.data + i * (PSD_KEY_BYTES + bytes);
-        if (is_row(entry + PSD_KEY_BYTES, bytes) &&
-            (!c->found.data[i] || bytes != old_bytes ||
-             memcmp(entry + PSD_KEY_BYTES, c->records.data + i * bytes, bytes)))
-            PSD_TRY(psd_buffer_append(call->payload, entry, PSD_KEY_BYTES + bytes));
-    }
-    PSD_TRY(pair_up(call, then, now, cursor, high, c));
-    for (size_t i = 0; i < c->found.size; i++) {
-        const uint8_t *entry = c->entries.data + i * (PSD_KEY_BYTES + old_bytes);
-        if (is_row(entry + PSD_KEY_BYTES, old_bytes) &&
-            !(c->found.data[i] && is_row(c->records.data + i * bytes, bytes)))
-            PSD_TRY(psd_append_deletion(call->payload, psd_entry_key(entry), bytes));
-    }
-    return 0;
-}
-
-/* Moves the payload's rows into the reply's digest. */
-static void digest_entries(psd_call *call, size_t row_bytes)
-{
-    psd_buffer *entries = call->payload;
-    for (size_t at = 0; at < entries->size; at += PSD_KEY_BYTES + row_bytes)
-        if (is_row(entries->data + at + PSD_KEY_BYTES, row_bytes)) {
-            call->reply.digest +=
-                psd_checksum(entries->data + at, PSD_KEY_BYTES + row_bytes - sizeof(psd_row_tail));
-            call->reply.rows++;
-        }
-    entries->size = 0;
-}
-
-/* The table as the `since` view has it: by its id, or else by its name. NULL without either. */
-static const PsdTable *earlier_table(const psd_call *call)
-{
-    if (!call->request->commit)
-        return NULL;
-    const PsdCommit *then = call->session->since->commit;
-    const PsdTable *table = psd_table_by_id(then->tables, then->n_tables, call->request->table_id);
-    return table ? table : psd_table_by_name(then->tables, then->n_tables, call->request->name);
-}
-
-/* Scans from the cursor to a point in the same partition, and adds the bytes covered to *work. */
-static int scan_piece(psd_call *call, source from, comparison *c, uint64_t *work)
-{
-    psd_session *session = call->session;
-    const PsdTable *earlier = earlier_table(call);
-    uint64_t cursor = call->reply.cursor;
-    uint32_t partition = (uint32_t)(cursor >> 32);
-    size_t row_bytes = psd_row_bytes(psd_table_layout(from.table));
-    if (!from.set) {
-        PSD_TRY(psd_excerpt_load(&session->excerpt, session->view->image, from.table, partition,
-                                 "loading"));
-        from.set = session->excerpt.set;
-    }
-    uint64_t records = psd_rowset_tally(from.set, partition).records;
-    if (earlier) {
-        PSD_TRY(psd_excerpt_load(&session->since_excerpt, session->since->image, earlier, partition,
-                                 "loading"));
-        records += psd_rowset_tally(session->since_excerpt.set, partition).records;
-    }
-    uint64_t bytes = records * (PSD_KEY_BYTES + row_bytes);
-    /* Each piece walks the partition's whole index, so a huge partition has larger pieces. */
-    uint64_t pieces = bytes / PSD_MAX(SCAN_BYTES, 4 * records) + 1;
-    uint64_t high = PSD_MIN((uint32_t)cursor + psd_div_up(PSD_HASH_END, pieces), PSD_HASH_END);
-    if (earlier)
-        PSD_TRY(append_changes(call, from.set, session->since_excerpt.set, cursor, high, c));
-    else
-        PSD_TRY(psd_rowset_collect(from.set, partition, (uint32_t)cursor, high, call->payload));
-    if (call->request->digest)
-        digest_entries(call, row_bytes);
-    call->reply.cursor = ((uint64_t)partition << 32) + high;
-    *work += bytes / pieces;
-    return 0;
-}
-
-static int scan(psd_call *call, source from)
-{
-    PsdReply *reply = &call->reply;
-    uint64_t enough = call->request->digest ? DIGEST_SCANS * SCAN_BYTES : SCAN_BYTES;
-    comparison c = {0};
-    int rc = 0;
-    reply->cursor = PSD_MAX(call->request->cursor, (uint64_t)call->session->first << 32);
-    reply->digest = reply->rows = call->payload->size = 0;
-    for (uint64_t work = 0; rc == 0 && work < enough && reply->cursor >> 32 < call->session->end;)
-        rc = scan_piece(call, from, &c, &work);
-    psd_buffer_free(&c.entries);
-    psd_buffer_free(&c.records);
-    psd_buffer_free(&c.found);
-    return rc;
-}
-
-int psd_serve_scan(psd_call *call)
-{
-    psd_session *session = call->session;
-    psd_view *since;
-    if (call->request->commit) {
-        PSD_TRY(psd_commit_check(call->request->commit));
-        PSD_TRY(psd_view_open(call->server, call->request->commit, session->first, session->end,
-                              &since));
-        if (since != session->since)
-            psd_excerpt_free(&session->since_excerpt);
-        psd_view_release(session->since);
-        session->since = since;
-    }
-    return with_source(call, scan);
 }
 
 static int shrink(psd_call *call)
@@ -374,12 +259,11 @@ static int shrink(psd_call *call)
     if (fresh) {
         psd_save_join(session->job);
         session->job->pristine = 0;
-        session->stream->deleted = 0;
-        for (uint32_t partition = session->first; partition < session->end; partition++) {
-            PSD_TRY(psd_rowset_shrink(set, partition, request->shrink, request->step,
-                                      &session->stream->deleted));
-            call->server->progress_bytes++;
-        }
+        shrinking s = {call, set, 0};
+        PSD_TRY(psd_runs_visit(&(psd_runs){shrink_run, &s, 1, session->first, session->end,
+                                           psd_rowset_count(set).bytes,
+                                           call->server->options.threads}));
+        session->stream->deleted = s.deleted;
         session->stream->sequence++;
     }
     call->reply.deleted = session->stream->deleted;

@@ -11,7 +11,6 @@
 #include <unistd.h>
 
 #define RECORD_MAGIC "PSDR"
-#define WRITE_BEHIND_BYTES (64 << 20)
 
 typedef struct record_header {
     char magic[4];
@@ -172,31 +171,16 @@ int psd_file_read(const psd_file *file, uint64_t offset, void *bytes, size_t cou
     return 0;
 }
 
-/* Keeps the disk busy while the next bytes are gathered, and the final sync short. A failure here
- * may be the only report of a lost write. */
-static int write_behind(const psd_file *file, uint64_t offset, size_t count)
+int psd_file_written(const psd_file *file, int code)
 {
-    if (count < WRITE_BEHIND_BYTES / 64)
-        return 0;
-    if (sync_file_range(file->fd, (off_t)offset, (off_t)count, SYNC_FILE_RANGE_WRITE) ||
-        (offset > WRITE_BEHIND_BYTES &&
-         sync_file_range(file->fd, 0, (off_t)(offset - WRITE_BEHIND_BYTES),
-                         SYNC_FILE_RANGE_WAIT_BEFORE)))
-        return errno == ENOSYS ? 0 : failure("write", file->folder->path, file->name);
-    return 0;
+    return code < 0 ? psd_fail(code, "cannot write %s/%s: %s", file->folder->path, file->name,
+                               psd_last_error())
+                    : 0;
 }
 
-int psd_file_write(psd_file *file, uint64_t offset, const void *bytes, size_t count)
+int psd_file_write(const psd_file *file, uint64_t offset, const void *bytes, size_t count)
 {
-    for (size_t done = 0; done < count;) {
-        ssize_t put =
-            pwrite(file->fd, (const char *)bytes + done, count - done, (off_t)(offset + done));
-        if (put < 0 && errno != EINTR)
-            return failure("write", file->folder->path, file->name);
-        done += (size_t)PSD_MAX(put, 0);
-    }
-    file->size = PSD_MAX(file->size, offset + count);
-    return write_behind(file, offset, count);
+    return psd_file_written(file, psd_write_at(file->fd, bytes, count, offset));
 }
 
 int psd_file_publish(psd_file *file)

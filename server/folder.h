@@ -6,6 +6,7 @@
 #define PSD_SERVER_FOLDER_H
 
 #include "proto/message.h"
+#include "proto/spool.h"
 
 #define PSD_FILE_NAME_BYTES 64
 #define PSD_TEMPORARY ".tmp"
@@ -40,14 +41,17 @@ typedef struct psd_file {
     char name[PSD_FILE_NAME_BYTES];
     int fd; /* -1 when closed */
     bool temporary;
-    uint64_t size;
+    uint64_t size; /* of one that was opened */
 } psd_file;
 
 /* PSD_ENOTFOUND if it is absent. */
 int psd_file_open(psd_file *file, const psd_folder *folder, const char *name);
 int psd_file_create(psd_file *file, const psd_folder *folder, const char *name);
 int psd_file_read(const psd_file *file, uint64_t offset, void *bytes, size_t count);
-int psd_file_write(psd_file *file, uint64_t offset, const void *bytes, size_t count);
+int psd_file_write(const psd_file *file, uint64_t offset, const void *bytes, size_t count);
+
+/* Returns `code`, the outcome of a spool's call on the file. A failure gets the file's name. */
+int psd_file_written(const psd_file *file, int code);
 int psd_file_publish(psd_file *file);
 
 /* Removes a created file that was not published. */

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "core/hash.h"
-#include "core/pool.h"
 
 psd_job *psd_jobs_first(psd_server *server)
 {
@@ -124,17 +123,11 @@ psd_rowset *psd_job_rowset(const psd_job *job, uint64_t table)
     return NULL;
 }
 
-/* Takes over `set`. */
-static int add_rowset(psd_job *job, psd_rowset *set)
+static int make_room(psd_job *job, size_t more)
 {
-    psd_rowset **sets = realloc(job->sets, (job->set_count + 1) * sizeof *sets);
-    if (!sets) {
-        psd_rowset_release(set);
-        return psd_no_memory();
-    }
-    job->sets = sets;
-    sets[job->set_count++] = set;
-    return 0;
+    psd_rowset **sets = realloc(job->sets, (job->set_count + more + 1) * sizeof *sets);
+    job->sets = sets ? sets : job->sets;
+    return sets ? 0 : psd_no_memory();
 }
 
 static int superseded(const psd_job *job)
@@ -185,44 +178,38 @@ int psd_image_open_safely(psd_server *server, const PsdCommit *commit, uint32_t 
     return rc;
 }
 
-typedef struct table_load {
+typedef struct loading {
     psd_server *server;
     const psd_image *image;
-    psd_rowset *set;
-    uint32_t first;
-    atomic_bool failed;
-    psd_error error;
-} table_load;
+    psd_rowset **sets;
+} loading;
 
-static void load_partitions(void *context, size_t begin, size_t end)
+static int load_run(void *context, size_t table, uint32_t first, uint32_t end)
 {
-    table_load *load = context;
-    for (size_t i = begin; i < end && !load->failed; i++) {
-        int rc = psd_check_running(load->server);
-        if (rc == 0)
-            rc = psd_rowset_load(load->set, load->image, load->first + (uint32_t)i, "loading");
-        if (rc < 0 && !atomic_exchange(&load->failed, true))
-            psd_error_save(&load->error, rc);
-    }
+    const loading *load = context;
+    PSD_TRY(psd_check_running(load->server));
+    for (uint32_t partition = first; partition < end; partition++)
+        PSD_TRY(psd_partition_load(load->sets[table], load->image, partition, "loading"));
+    return 0;
 }
 
-int psd_rowset_load_all(psd_server *server, const psd_image *image, const PsdTable *table,
-                        uint32_t first, uint32_t end, psd_rowset **set)
+int psd_rowsets_load(psd_server *server, const psd_image *image, PsdTable *const *tables,
+                     size_t count, uint32_t first, uint32_t end, psd_rowset **sets)
 {
-    table_load load = {server, image, .first = first};
-    bool large = psd_image_tally(image, table, first).records > 64;
-    psd_pool *pool;
-    PSD_TRY(psd_pool_open(large ? server->options.threads : 1, &pool));
-    int rc = psd_rowset_open(table, &server->memory, &load.set);
-    if (rc == 0) {
-        psd_pool_run(pool, end - first, PSD_STRIPE_RUN, load_partitions, &load);
-        rc = psd_error_raise(&load.error);
+    psd_runs runs = {load_run, &(loading){server, image, sets},   0, first,
+                     end,      .threads = server->options.threads};
+    int rc = 0;
+    while (runs.tables < count &&
+           (rc = psd_rowset_open(tables[runs.tables], &server->memory, &sets[runs.tables])) == 0) {
+        uint64_t records = psd_image_tally(image, tables[runs.tables], first).records;
+        runs.bytes += records * (end - first) * psd_rowset_row_bytes(sets[runs.tables++]);
     }
-    psd_pool_close(pool);
-    if (rc < 0)
-        psd_rowset_release(load.set);
-    else
-        *set = load.set;
+    if (rc == 0)
+        rc = psd_runs_visit(&runs);
+    for (size_t i = 0; rc < 0 && i < runs.tables; i++) {
+        psd_rowset_release(sets[i]);
+        sets[i] = NULL;
+    }
     return rc;
 }
 
@@ -246,15 +233,11 @@ static int reload(psd_job *job, const PsdCommit *commit)
     psd_image *image;
     PsdCommit *copy;
     drop_rows(job);
+    PSD_TRY(make_room(job, commit->n_tables));
     PSD_TRY(psd_image_open_safely(server, commit, server->first, server->end, &image));
-    int rc = 0;
-    for (size_t i = 0; i < commit->n_tables && rc == 0; i++) {
-        psd_rowset *set;
-        rc =
-            psd_rowset_load_all(server, image, commit->tables[i], server->first, server->end, &set);
-        if (rc == 0)
-            rc = add_rowset(job, set);
-    }
+    int rc = psd_rowsets_load(server, image, commit->tables, commit->n_tables, server->first,
+                              server->end, job->sets);
+    job->set_count = rc == 0 ? commit->n_tables : 0;
     if (rc == 0 && (rc = psd_message_copy(commit, &copy)) == 0)
         set_image(job, copy, psd_image_shape(image, commit));
     else
@@ -310,22 +293,44 @@ int psd_serve_discard(psd_call *call)
 
 /* ---- Tables ---- */
 
-static int copy_rows(psd_call *call, psd_rowset *from, psd_rowset *to)
+typedef struct cloning {
+    psd_server *server;
+    psd_rowset *from, *to;
+} cloning;
+
+static int copy_partition(const cloning *c, uint32_t partition, psd_buffer *entries,
+                          psd_key_order *order)
 {
-    psd_server *server = call->server;
-    psd_buffer *entries = call->payload;
-    size_t stride = PSD_KEY_BYTES + psd_rowset_row_bytes(from);
+    size_t stride = PSD_KEY_BYTES + psd_rowset_row_bytes(c->from);
+    entries->size = 0;
+    PSD_TRY(psd_rowset_collect(c->from, partition, 0, PSD_HASH_END, entries));
+    size_t count = entries->size / stride;
+    c->server->progress_bytes += entries->size;
+    PSD_TRY(psd_key_order_sort(order, entries->data, stride, count, partition, partition + 1));
+    PSD_TRY(psd_rowset_expect(c->to, partition, count));
+    return psd_rowset_write(c->to, order);
+}
+
+static int copy_run(void *context, size_t table, uint32_t first, uint32_t end)
+{
+    (void)table;
+    psd_buffer entries = {0};
+    psd_key_order order = {0};
+    int rc = 0;
+    for (uint32_t partition = first; partition < end && rc == 0; partition++)
+        rc = copy_partition(context, partition, &entries, &order);
+    psd_buffer_free(&entries);
+    psd_key_order_free(&order);
+    return rc;
+}
+
+static int copy_rows(psd_server *server, psd_rowset *from, psd_rowset *to)
+{
     if (psd_rowset_row_bytes(to) != psd_rowset_row_bytes(from))
         return psd_fail(PSD_EMISMATCH, "a clone's rows must be of the same size");
-    for (uint32_t partition = server->first; partition < server->end; partition++) {
-        PSD_TRY(psd_rowset_collect(from, partition, 0, PSD_HASH_END, entries));
-        PSD_TRY(psd_key_order_sort(&call->session->order, entries->data, stride,
-                                   entries->size / stride, partition, partition + 1));
-        PSD_TRY(psd_rowset_write(to, &call->session->order));
-        server->progress_bytes += entries->size;
-        entries->size = 0;
-    }
-    return 0;
+    return psd_runs_visit(&(psd_runs){copy_run, &(cloning){server, from, to}, 1, server->first,
+                                      server->end, psd_rowset_count(from).bytes,
+                                      server->options.threads});
 }
 
 static int declare(psd_call *call)
@@ -340,14 +345,16 @@ static int declare(psd_call *call)
         return psd_fail(PSD_EFULL, "the job has its limit of %d tables", PSD_MAX_TABLES);
     if (request->table_id)
         PSD_TRY(psd_job_writable(call->session, request->table_id, &source));
+    PSD_TRY(make_room(job, 1));
     PSD_TRY(psd_rowset_open(request->table, &call->server->memory, &set));
-    int rc = source ? copy_rows(call, source, set) : 0;
+    int rc = source ? copy_rows(call->server, source, set) : 0;
     if (rc < 0) {
         psd_rowset_release(set);
         return rc;
     }
     job->pristine = 0;
-    return add_rowset(job, set);
+    job->sets[job->set_count++] = set;
+    return 0;
 }
 
 int psd_serve_declare(psd_call *call)

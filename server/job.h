@@ -9,10 +9,9 @@ struct psd_job {
     psd_server *server;
     char name[PSD_MAX_NAME + 1];
 
-    /* Held by whatever loads, cuts or changes the set of tables, and guards the saver's thread. */
+    /* Held by whatever loads, cuts or changes the set of tables, and guards the saver. */
     pthread_mutex_t control;
-    pthread_t saver;
-    bool saver_started;
+    psd_task saver;
     atomic_bool cancel;
 
     /* Shared by requests for rows, and exclusive to change what follows. */
@@ -68,9 +67,34 @@ uint64_t psd_fingerprint(const PsdCommit *commit, uint32_t first, uint32_t end);
 int psd_image_open_safely(psd_server *server, const PsdCommit *commit, uint32_t first, uint32_t end,
                           psd_image **image);
 
-/* Loads partitions first up to end on several threads. */
-int psd_rowset_load_all(psd_server *server, const psd_image *image, const PsdTable *table,
-                        uint32_t first, uint32_t end, psd_rowset **set);
+/* Loads partitions first up to end of each table, on several threads; all or none. */
+int psd_rowsets_load(psd_server *server, const psd_image *image, PsdTable *const *tables,
+                     size_t count, uint32_t first, uint32_t end, psd_rowset **sets);
+
+/* ---- runs.c ---- */
+
+typedef struct psd_runs {
+    /* Gets a few partitions of one table. After a failure, the rest are passed by. */
+    int (*visit)(void *context, size_t table, uint32_t first, uint32_t end);
+    void *context;
+    size_t tables;
+    uint32_t first, end;
+    uint64_t bytes;   /* roughly, of all the work */
+    uint32_t threads; /* at most */
+} psd_runs;
+
+int psd_runs_visit(const psd_runs *runs);
+
+/* ---- data.c ---- */
+
+/* Where a table's rows are: in `set`, or else in the session's view. */
+typedef struct psd_source {
+    psd_rowset *set;
+    const PsdTable *table;
+} psd_source;
+
+/* Calls `use` on the requested table, and again if a writer came between. */
+int psd_with_source(psd_call *call, int (*use)(psd_call *, psd_source));
 
 /* ---- merge.c. All need the gate. ---- */
 
@@ -107,6 +131,7 @@ struct psd_view {
     uint32_t first, end;
     PsdCommit *commit;
     psd_image *image;
+    _Atomic uint64_t peeks;
     pthread_mutex_t lock;
     _Atomic(psd_rowset *) sets[]; /* for each table, once it has been read by key */
 };
@@ -117,7 +142,9 @@ int psd_view_open(psd_server *server, const PsdCommit *commit, uint32_t first, u
                   psd_view **view);
 void psd_view_release(psd_view *view);
 
-/* A whole table of the view, which lives as long as the view. */
-int psd_view_rowset(psd_view *view, const PsdTable *table, bool may_block, psd_rowset **set);
+/* A whole table of the view, which lives as long as the view, for a request of this many keys.
+ * The first few keys get NULL instead: it is cheaper to load just their partitions. */
+int psd_view_rowset(psd_view *view, const PsdTable *table, size_t keys, bool may_block,
+                    psd_rowset **set);
 
 #endif

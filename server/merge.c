@@ -154,7 +154,7 @@ PSD_VECTORISED static void sum_entries(psd_keymap *sums, ProtobufCBinaryData ent
     for (size_t at = 0; at + sums->stride <= entries.len; at += sums->stride) {
         const float *given = (const float *)(entries.data + at + PSD_KEY_BYTES);
         size_t before = sums->entries.size;
-        uint32_t place = psd_keymap_place(sums, psd_entry_key(entries.data + at));
+        uint32_t place = psd_keymap_place(sums, psd_key_at(entries.data + at));
         float *sum = psd_keymap_record(sums, place);
         if (sums->entries.size != before) {
             memcpy(sum, given, psd_row_bytes(layout));

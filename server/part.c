@@ -7,7 +7,7 @@
 #include "core/hash.h"
 
 #define PART_MAGIC "PSDP"
-#define SECTION_BYTES (4U << 20) /* at most; also what is gathered for one write */
+#define SECTION_BYTES (4U << 20) /* at most */
 
 typedef struct part_file {
     psd_file file;
@@ -75,61 +75,64 @@ int psd_part_begin(psd_part_writer *writer, const psd_folder *folder, const PsdP
         .header = {PART_MAGIC, PSD_DISK_VERSION, part->first, part->end, part->id, part->seal,
                    .parent = parent ? parent->id : 0, .parent_seal = parent ? parent->seal : 0},
         .activity = part->seal ? "merging" : "saving",
+        .lock = PTHREAD_MUTEX_INITIALIZER,
     };
     PSD_TRY(psd_file_create(&writer->file, folder, name));
-    writer->file.size = sizeof writer->header;
+    writer->spool = (psd_spool){.fd = writer->file.fd, .offset = sizeof writer->header};
     return 0;
 }
 
-static int write_entries(psd_part_writer *writer)
+static int append(psd_part_writer *writer, const void *bytes, size_t count)
 {
-    size_t bytes = writer->entries.size;
-    writer->entries.size = writer->added = 0;
-    PSD_TRY(psd_file_write(&writer->file, writer->file.size, writer->entries.data, bytes));
-    return psd_folder_progress(writer->file.folder, writer->activity, bytes);
+    return psd_file_written(&writer->file, psd_spool_write(&writer->spool, bytes, count));
 }
 
 int psd_part_add(psd_part_writer *writer, const PsdTable *table, uint32_t partition,
-                 psd_tally tally)
+                 psd_tally tally, const uint8_t *entries, size_t bytes)
 {
     psd_section section = {table->id, partition, table->lineage,
                            psd_row_bytes(psd_table_layout(table)), .tally = tally};
-    while (writer->added < writer->entries.size) {
-        size_t left = PSD_MIN(writer->entries.size - writer->added, SECTION_BYTES);
-        section.entries = (uint32_t)(left / (PSD_KEY_BYTES + section.row_bytes));
-        section.offset = writer->file.size + writer->added;
-        size_t bytes = section_bytes(&section);
-        section.checksum = psd_checksum(writer->entries.data + writer->added, bytes);
-        PSD_TRY(psd_buffer_append(&writer->directory, &section, sizeof section));
-        writer->added += bytes;
+    for (size_t done = 0; done < bytes; done += section_bytes(&section)) {
+        section.entries =
+            PSD_MIN(bytes - done, SECTION_BYTES) / (PSD_KEY_BYTES + section.row_bytes);
+        section.checksum = psd_checksum(entries + done, section_bytes(&section));
+        pthread_mutex_lock(&writer->lock);
+        section.offset = writer->spool.offset;
+        int rc = psd_buffer_append(&writer->directory, &section, sizeof section);
+        if (rc == 0)
+            rc = append(writer, entries + done, section_bytes(&section));
+        pthread_mutex_unlock(&writer->lock);
+        PSD_TRY(rc);
+        PSD_TRY(
+            psd_folder_progress(writer->file.folder, writer->activity, section_bytes(&section)));
     }
-    return writer->added >= SECTION_BYTES / 2 ? write_entries(writer) : 0;
+    return 0;
 }
 
 int psd_part_finish(psd_part_writer *writer, PsdPart *part)
 {
     psd_part_header *header = &writer->header;
     const psd_buffer *directory = &writer->directory;
-    PSD_TRY(write_entries(writer));
     if (directory->size)
         qsort(directory->data, directory->size / sizeof(psd_section), sizeof(psd_section),
               compare_sections);
-    header->directory_offset = writer->file.size;
+    header->directory_offset = writer->spool.offset;
     header->directory_checksum = psd_checksum(directory->data, directory->size);
     if (!header->seal)
         header->seal = header_checksum(header) | 1;
     header->checksum = header_checksum(header);
-    PSD_TRY(psd_file_write(&writer->file, writer->file.size, directory->data, directory->size));
+    PSD_TRY(append(writer, directory->data, directory->size));
+    PSD_TRY(psd_file_written(&writer->file, psd_spool_finish(&writer->spool)));
     PSD_TRY(psd_file_write(&writer->file, 0, header, sizeof *header));
     part->seal = header->seal;
-    part->bytes = writer->file.size;
+    part->bytes = writer->spool.offset;
     return 0;
 }
 
 void psd_part_end(psd_part_writer *writer)
 {
+    psd_spool_free(&writer->spool);
     psd_file_close(&writer->file);
-    psd_buffer_free(&writer->entries);
     psd_buffer_free(&writer->directory);
 }
 
@@ -267,8 +270,7 @@ static int read_section(const part_file *file, const psd_section *section, const
     if (psd_checksum(entries->data, entries->size) != section->checksum)
         return psd_file_damaged(&file->file, "the checksum of some rows is wrong");
     for (size_t at = 0; at < entries->size; at += PSD_KEY_BYTES + section->row_bytes)
-        if (psd_hash_partition(psd_key_hash(psd_entry_key(entries->data + at))) !=
-            section->partition)
+        if (psd_hash_partition(psd_key_hash(psd_key_at(entries->data + at))) != section->partition)
             return psd_file_damaged(&file->file, "a row is in the wrong partition");
     return psd_folder_progress(file->file.folder, activity, entries->size);
 }

@@ -24,12 +24,6 @@ typedef struct psd_part_header {
     uint64_t checksum; /* of the bytes before it */
 } psd_part_header;
 
-/* What a partition of a table holds. */
-typedef struct psd_tally {
-    uint32_t records;
-    uint32_t rows; /* the records with PSD_ROW_EXISTS */
-} psd_tally;
-
 typedef struct psd_section {
     uint64_t table;
     uint32_t partition, lineage, row_bytes, entries;
@@ -49,8 +43,8 @@ typedef struct psd_part_writer {
     psd_file file;
     psd_part_header header;
     const char *activity;
-    psd_buffer entries;   /* the caller appends here, and then calls psd_part_add */
-    size_t added;         /* bytes of `entries` that have their sections */
+    pthread_mutex_t lock; /* of the rest */
+    psd_spool spool;
     psd_buffer directory; /* psd_section */
 } psd_part_writer;
 
@@ -59,9 +53,9 @@ typedef struct psd_part_writer {
 int psd_part_begin(psd_part_writer *writer, const psd_folder *folder, const PsdPart *part,
                    const PsdPart *parent);
 
-/* Files the entries appended since the last call. */
+/* Files some entries of one partition. Threads may add different partitions at once. */
 int psd_part_add(psd_part_writer *writer, const PsdTable *table, uint32_t partition,
-                 psd_tally tally);
+                 psd_tally tally, const uint8_t *entries, size_t bytes);
 
 /* Writes the rest, and fills in the part's seal and bytes. psd_file_publish then makes it count. */
 int psd_part_finish(psd_part_writer *writer, PsdPart *part);

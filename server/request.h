@@ -62,7 +62,7 @@ int psd_check_role(const psd_session *session, psd_role role);
 void psd_session_unbind(psd_session *session);
 void psd_session_end(psd_session *session);
 
-/* data.c */
+/* data.c and scan.c */
 psd_handler psd_serve_bind, psd_serve_exchange, psd_serve_scan, psd_serve_count, psd_serve_shrink;
 /* job.c */
 psd_handler psd_serve_load, psd_serve_discard, psd_serve_declare, psd_serve_undeclare;

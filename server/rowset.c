@@ -1,24 +1,21 @@
 #include "server/rowset.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 
 #include "core/index.h"
 #include "core/system.h"
+#include "server/heap.h"
 
 /* An index entry holds a record's number in its stripe, and three marks. The two that tell of a
  * change swap roles at each cut: one means "since the cut", the other "before it, and unsaved". */
-#define NUMBER_BITS 29
-#define NUMBER_MASK ((1U << NUMBER_BITS) - 1)
-#define MARK_ROW (1U << NUMBER_BITS) /* a copy of PSD_ROW_EXISTS */
-#define MARK_CHANGED_FIRST (2U << NUMBER_BITS)
-#define MARKS_CHANGED (6U << NUMBER_BITS)
+#define NUMBER_MASK ((1U << PSD_RECORD_NUMBER_BITS) - 1)
+#define MARK_ROW (1U << PSD_RECORD_NUMBER_BITS) /* a copy of PSD_ROW_EXISTS */
+#define MARK_CHANGED_FIRST (2U << PSD_RECORD_NUMBER_BITS)
+#define MARKS_CHANGED (6U << PSD_RECORD_NUMBER_BITS)
 
-#define BLOCK_BYTES (64U << 10) /* at most */
-#define HUGE_PAGE_BYTES ((size_t)2 << 20)
-#define MAX_REGION_BYTES ((size_t)256 << 20)
 #define AHEAD 8 /* keys between a record's prefetch and its use, and as many again for a bucket */
 
 typedef struct shard {
@@ -32,39 +29,23 @@ typedef struct shard {
 
 typedef struct stripe {
     pthread_mutex_t lock;
-    psd_buffer blocks;             /* pointers */
-    uint32_t numbered;             /* records that have ever been handed out */
-    uint32_t vacant, vacant_count; /* a list of freed records, linked through their first word */
+    psd_shelf shelf;
     char apart[64];
 } stripe;
-
-typedef struct region {
-    uint8_t *start;
-    size_t bytes;
-} region;
 
 struct psd_rowset {
     PsdTable *table;
     psd_memory *memory;
     bool full_cut;
-    uint32_t row_bytes, block_bits;
-    uint32_t changed_mark;
+    uint32_t row_bytes, changed_mark;
     uint64_t salt;
+    psd_heap heap;
     stripe stripes[PSD_STRIPES];
     shard shards[PSD_PARTITIONS];
 
     atomic_uint holders;
     _Atomic uint64_t bytes;
-    pthread_mutex_t region_lock; /* taken under a stripe's */
-    psd_buffer regions;
-    uint8_t *unused;
-    size_t unused_bytes, mapped_bytes;
 };
-
-typedef struct probe {
-    uint64_t key, hash;
-    uint32_t position;
-} probe;
 
 int psd_rowset_open(const PsdTable *table, psd_memory *memory, psd_rowset **out)
 {
@@ -76,11 +57,10 @@ int psd_rowset_open(const PsdTable *table, psd_memory *memory, psd_rowset **out)
     }
     set->memory = memory;
     set->row_bytes = psd_row_bytes(psd_table_layout(table));
-    set->block_bits = psd_bit_width(BLOCK_BYTES / set->row_bytes) - 1;
     set->changed_mark = MARK_CHANGED_FIRST;
     set->salt = psd_key_hash(psd_now_ns() ^ (uintptr_t)set) | 1;
     set->holders = 1;
-    pthread_mutex_init(&set->region_lock, NULL);
+    psd_heap_init(&set->heap, set->row_bytes);
     for (size_t i = 0; i < PSD_STRIPES; i++)
         pthread_mutex_init(&set->stripes[i].lock, NULL);
     *out = set;
@@ -112,13 +92,9 @@ void psd_rowset_release(psd_rowset *set)
     }
     for (stripe *s = set->stripes; s < set->stripes + PSD_STRIPES; s++) {
         pthread_mutex_destroy(&s->lock);
-        psd_buffer_free(&s->blocks);
+        psd_buffer_free(&s->shelf.blocks);
     }
-    const region *regions = (const region *)set->regions.data;
-    for (size_t i = 0; i < set->regions.size / sizeof(region); i++)
-        munmap(regions[i].start, regions[i].bytes);
-    psd_buffer_free(&set->regions);
-    pthread_mutex_destroy(&set->region_lock);
+    psd_heap_fini(&set->heap);
     psd_message_free(set->table);
     free(set);
 }
@@ -144,73 +120,22 @@ static stripe *lock_partition(psd_rowset *set, uint32_t partition)
 
 static inline uint8_t *record_at(const psd_rowset *set, const stripe *s, uint32_t place)
 {
-    uint32_t number = place & NUMBER_MASK;
-    uint8_t *block = ((uint8_t **)s->blocks.data)[number >> set->block_bits];
-    return block + (size_t)(number & ((1U << set->block_bits) - 1)) * set->row_bytes;
-}
-
-static size_t block_bytes(const psd_rowset *set)
-{
-    return (size_t)set->row_bytes << set->block_bits;
-}
-
-/* Regions double in size. The first has small pages, so that a small table stays small. */
-static int map_region_locked(psd_rowset *set)
-{
-    PSD_TRY(psd_buffer_reserve(&set->regions, sizeof(region)));
-    size_t usable = PSD_MIN(PSD_MAX(set->mapped_bytes, HUGE_PAGE_BYTES), MAX_REGION_BYTES);
-    region r = {.bytes = usable + HUGE_PAGE_BYTES};
-    r.start = mmap(NULL, r.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (r.start == MAP_FAILED)
-        return psd_fail(PSD_ENOMEM, "the system has no memory for more rows");
-    madvise(r.start, r.bytes, set->mapped_bytes ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-    madvise(r.start, r.bytes, MADV_DONTFORK); /* a trainer's children share a local server's */
-    set->unused = r.start + (-(uintptr_t)r.start & (HUGE_PAGE_BYTES - 1));
-    set->unused_bytes = usable;
-    set->mapped_bytes += usable;
-    return psd_buffer_append(&set->regions, &r, sizeof r);
-}
-
-static int add_block(psd_rowset *set, stripe *s)
-{
-    size_t bytes = block_bytes(set);
-    if (s->numbered + (1U << set->block_bits) >= NUMBER_MASK)
-        return psd_fail(PSD_EFULL, "a table has too many rows for one server");
-    PSD_TRY(psd_buffer_reserve(&s->blocks, sizeof(uint8_t *)));
-    pthread_mutex_lock(&set->region_lock);
-    int rc = set->unused_bytes < bytes ? map_region_locked(set) : 0;
-    if (rc == 0) {
-        rc = psd_buffer_append(&s->blocks, &set->unused, sizeof set->unused);
-        set->unused += bytes;
-        set->unused_bytes -= bytes;
-        account(set, bytes);
-    }
-    pthread_mutex_unlock(&set->region_lock);
-    return rc;
-}
-
-static size_t spare_records(const psd_rowset *set, const stripe *s)
-{
-    return (s->blocks.size / sizeof(uint8_t *) << set->block_bits) - s->numbered + s->vacant_count;
+    return psd_shelf_record(&set->heap, &s->shelf, place & NUMBER_MASK);
 }
 
 static int new_record(psd_rowset *set, stripe *s, uint32_t *number)
 {
-    if (!spare_records(set, s))
-        PSD_TRY(add_block(set, s));
-    *number = s->vacant_count ? s->vacant : s->numbered++;
-    if (s->vacant_count) {
-        s->vacant = *(uint32_t *)record_at(set, s, s->vacant);
-        s->vacant_count--;
+    if (!psd_shelf_spare(&set->heap, &s->shelf)) {
+        PSD_TRY(psd_shelf_grow(&set->heap, &s->shelf));
+        account(set, psd_heap_bytes_for(set->row_bytes, 1));
     }
+    *number = psd_shelf_take(&set->heap, &s->shelf);
     return 0;
 }
 
 static void free_record(const psd_rowset *set, stripe *s, uint32_t place)
 {
-    *(uint32_t *)record_at(set, s, place) = s->vacant;
-    s->vacant = place & NUMBER_MASK;
-    s->vacant_count++;
+    psd_shelf_give(&set->heap, &s->shelf, place & NUMBER_MASK);
 }
 
 /* ---- Indexes ---- */
@@ -235,6 +160,28 @@ static uint32_t buckets_for(size_t keys)
     while (index_capacity(buckets) < keys)
         buckets += buckets < 64 ? buckets : 1U << (psd_bit_width(buckets) - 3);
     return buckets;
+}
+
+/* Indexes and shelves grow in steps, so it matters that their shares differ by chance. */
+uint64_t psd_rowset_bytes_for(uint32_t row_bytes, uint64_t rows, uint32_t partitions)
+{
+    const int steps = 30; /* each way, to three deviations */
+    uint32_t stripes = PSD_MIN(psd_div_up(partitions, PSD_STRIPE_RUN), PSD_STRIPES);
+    double in_partition = (double)rows / partitions;
+    double in_stripe = (double)rows / stripes;
+    double bytes = 0;
+    double weights = 0;
+    for (int step = -steps; step <= steps; step++) {
+        double z = 3.0 * step / steps;
+        double weight = exp(-z * z / 2);
+        size_t keys = (size_t)fmax(in_partition + z * sqrt(in_partition) + 0.5, 0);
+        size_t records = (size_t)fmax(in_stripe + z * sqrt(in_stripe) + 0.5, 0);
+        uint64_t index_bytes = keys ? buckets_for(keys) * sizeof(psd_bucket) : 0;
+        bytes += weight * (double)(partitions * index_bytes +
+                                   stripes * psd_heap_bytes_for(row_bytes, records));
+        weights += weight;
+    }
+    return (uint64_t)(bytes / weights);
 }
 
 static size_t index_growth(const shard *h, size_t keys)
@@ -262,7 +209,8 @@ static int grow_index(psd_rowset *set, shard *h, size_t keys)
                              false);
         }
     }
-    free(h->index.buckets);
+    /* All partitions outgrow a size together, so an allocator would find no use for these. */
+    psd_free_pages(h->index.buckets, bytes - growth);
     h->index = grown;
     account(set, growth);
     return 0;
@@ -274,7 +222,7 @@ static inline shard *shard_of(psd_rowset *set, uint64_t hash)
 }
 
 /* The key's entry in the index, or NULL. */
-static inline uint32_t *place_of(const psd_rowset *set, const shard *h, const probe *p)
+static inline uint32_t *place_of(const psd_rowset *set, const shard *h, const psd_probe *p)
 {
     uint32_t entry;
     psd_bucket *b =
@@ -284,43 +232,9 @@ static inline uint32_t *place_of(const psd_rowset *set, const shard *h, const pr
 
 /* ---- Batches ---- */
 
-int psd_key_order_sort(psd_key_order *order, const uint8_t *keys, size_t stride, size_t count,
-                       uint32_t first, uint32_t end)
-{
-    PSD_TRY(psd_buffer_reset(&order->probes, count * sizeof(probe)));
-    PSD_TRY(psd_buffer_reset(&order->hashes, count * sizeof(uint64_t)));
-    probe *probes = (probe *)order->probes.data;
-    uint64_t *hashes = (uint64_t *)order->hashes.data;
-    uint32_t next[PSD_STRIPES] = {0};
-    for (size_t i = 0; i < count; i++) {
-        hashes[i] = psd_key_hash(psd_entry_key(keys + i * stride));
-        uint32_t partition = psd_hash_partition(hashes[i]);
-        if (partition - first >= end - first)
-            return psd_fail(PSD_EPROTOCOL, "this server does not hold partition %u", partition);
-        next[psd_partition_stripe(partition)]++;
-    }
-    order->starts[0] = 0;
-    for (size_t s = 0; s < PSD_STRIPES; s++) {
-        order->starts[s + 1] = order->starts[s] + next[s];
-        next[s] = order->starts[s];
-    }
-    for (size_t i = 0; i < count; i++)
-        probes[next[psd_partition_stripe(psd_hash_partition(hashes[i]))]++] =
-            (probe){psd_entry_key(keys + i * stride), hashes[i], (uint32_t)i};
-    order->keys = keys;
-    order->stride = stride;
-    return 0;
-}
-
-void psd_key_order_free(psd_key_order *order)
-{
-    psd_buffer_free(&order->probes);
-    psd_buffer_free(&order->hashes);
-}
-
 /* Starts the loads that later turns need: the buckets of probe `turn`, and the record of the probe
  * AHEAD before it, whose place it returns. */
-static inline uint32_t look_ahead(psd_rowset *set, const stripe *s, const probe *probes,
+static inline uint32_t look_ahead(psd_rowset *set, const stripe *s, const psd_probe *probes,
                                   size_t count, size_t turn)
 {
     const shard *h = turn < count ? shard_of(set, probes[turn].hash) : NULL;
@@ -331,22 +245,22 @@ static inline uint32_t look_ahead(psd_rowset *set, const stripe *s, const probe 
     }
     if (turn - AHEAD >= count)
         return PSD_NO_PLACE;
-    const probe *p = &probes[turn - AHEAD];
+    const psd_probe *p = &probes[turn - AHEAD];
     const uint32_t *place = place_of(set, shard_of(set, p->hash), p);
     if (!place)
         return PSD_NO_PLACE;
-    psd_prefetch_record(record_at(set, s, *place), set->row_bytes);
+    psd_prefetch_bytes(record_at(set, s, *place), set->row_bytes);
     return *place;
 }
 
 /* Locks the next stripe that has keys, and returns it with its probes; NULL after the last. */
 static stripe *next_run(psd_rowset *set, const psd_key_order *order, size_t *turn,
-                        const probe **probes, size_t *count)
+                        const psd_probe **probes, size_t *count)
 {
     for (; *turn < PSD_STRIPES; ++*turn) {
         *count = order->starts[*turn + 1] - order->starts[*turn];
         if (*count) {
-            *probes = (const probe *)order->probes.data + order->starts[*turn];
+            *probes = (const psd_probe *)order->probes.data + order->starts[*turn];
             stripe *s = &set->stripes[(*turn)++];
             pthread_mutex_lock(&s->lock);
             return s;
@@ -357,7 +271,7 @@ static stripe *next_run(psd_rowset *set, const psd_key_order *order, size_t *tur
 
 void psd_rowset_read(psd_rowset *set, const psd_key_order *order, uint8_t *records, uint8_t *found)
 {
-    const probe *probes;
+    const psd_probe *probes;
     size_t count;
     size_t run = 0;
     for (stripe *s; (s = next_run(set, order, &run, &probes, &count));) {
@@ -407,7 +321,7 @@ static int erase(psd_rowset *set, stripe *s, shard *h, uint64_t key, uint32_t ma
     return 0;
 }
 
-PSD_INLINE int apply(psd_rowset *set, stripe *s, const probe *p, const uint8_t *record,
+PSD_INLINE int apply(psd_rowset *set, stripe *s, const psd_probe *p, const uint8_t *record,
                      uint32_t mark)
 {
     shard *h = shard_of(set, p->hash);
@@ -440,12 +354,12 @@ static uint64_t growth_of(psd_rowset *set, const psd_key_order *order)
 {
     uint32_t added[PSD_PARTITIONS] = {0};
     uint64_t bytes = 0;
-    const probe *probes;
+    const psd_probe *probes;
     size_t count;
     size_t run = 0;
     for (stripe *s; (s = next_run(set, order, &run, &probes, &count));) {
         size_t records = 0;
-        for (const probe *p = probes; p < probes + count; p++) {
+        for (const psd_probe *p = probes; p < probes + count; p++) {
             const shard *h = shard_of(set, p->hash);
             const uint8_t *entry = order->keys + p->position * order->stride;
             if (place_of(set, h, p) || !*psd_record_flags(entry, order->stride))
@@ -454,9 +368,8 @@ static uint64_t growth_of(psd_rowset *set, const psd_key_order *order)
             bytes += index_growth(h, keys) - index_growth(h, keys - 1);
             records++;
         }
-        if (records > spare_records(set, s))
-            bytes += psd_div_up(records - spare_records(set, s), 1U << set->block_bits) *
-                     block_bytes(set);
+        size_t spare = psd_shelf_spare(&set->heap, &s->shelf);
+        bytes += psd_heap_bytes_for(set->row_bytes, records - PSD_MIN(spare, records));
         pthread_mutex_unlock(&s->lock);
     }
     return bytes;
@@ -468,7 +381,8 @@ static int check_room(psd_rowset *set, const psd_key_order *order)
     uint64_t room = memory->limit - memory->limit / 10;
     /* At worst every key is new, every stripe takes a block, and every index grows. */
     uint64_t worst = order->starts[PSD_STRIPES] * (set->row_bytes + sizeof(psd_bucket)) +
-                     PSD_STRIPES * BLOCK_BYTES + set->bytes / 4 + (2 << 20);
+                     PSD_STRIPES * psd_heap_bytes_for(set->row_bytes, 1) + set->bytes / 4 +
+                     (2 << 20);
     if (memory->used + worst <= room)
         return 0;
     uint64_t growth = growth_of(set, order);
@@ -487,7 +401,7 @@ typedef struct combination {
     float row[3 * PSD_MAX_WIDTH + 2]; /* Adam's are the largest */
 } combination;
 
-static int apply_combined(psd_rowset *set, stripe *s, const probe *p, const uint8_t *given,
+static int apply_combined(psd_rowset *set, stripe *s, const psd_probe *p, const uint8_t *given,
                           combination *c)
 {
     uint8_t *row = (uint8_t *)c->row;
@@ -505,7 +419,7 @@ static int write_marked(psd_rowset *set, const psd_key_order *order, uint32_t ma
 {
     if (set->memory)
         PSD_TRY(check_room(set, order));
-    const probe *probes;
+    const psd_probe *probes;
     size_t count;
     size_t run = 0;
     int rc = 0;
@@ -514,7 +428,7 @@ static int write_marked(psd_rowset *set, const psd_key_order *order, uint32_t ma
             look_ahead(set, s, probes, count, turn);
             if (turn < 2 * AHEAD)
                 continue;
-            const probe *p = &probes[turn - 2 * AHEAD];
+            const psd_probe *p = &probes[turn - 2 * AHEAD];
             const uint8_t *record = order->keys + p->position * order->stride + PSD_KEY_BYTES;
             rc = c ? apply_combined(set, s, p, record, c) : apply(set, s, p, record, mark);
         }
@@ -528,6 +442,11 @@ int psd_rowset_write(psd_rowset *set, const psd_key_order *order)
     return write_marked(set, order, set->changed_mark, NULL);
 }
 
+int psd_rowset_fill(psd_rowset *set, const psd_key_order *order)
+{
+    return write_marked(set, order, 0, NULL);
+}
+
 int psd_rowset_combine(psd_rowset *set, const psd_key_order *order, psd_combiner *combine,
                        void *context)
 {
@@ -539,7 +458,7 @@ int psd_rowset_combine(psd_rowset *set, const psd_key_order *order, psd_combiner
 
 /* ---- Whole partitions ---- */
 
-static void clear(psd_rowset *set, uint32_t partition)
+void psd_rowset_clear(psd_rowset *set, uint32_t partition)
 {
     stripe *s = lock_partition(set, partition);
     shard *h = &set->shards[partition];
@@ -553,58 +472,11 @@ static void clear(psd_rowset *set, uint32_t partition)
     pthread_mutex_unlock(&s->lock);
 }
 
-typedef struct loading {
-    psd_rowset *set;
-    uint32_t partition, records;
-    psd_key_order order;
-} loading;
-
-static int load_entries(void *context, const uint8_t *entries, size_t count)
+int psd_rowset_expect(psd_rowset *set, uint32_t partition, size_t records)
 {
-    loading *l = context;
-    psd_rowset *set = l->set;
-    PSD_TRY(psd_key_order_sort(&l->order, entries, PSD_KEY_BYTES + set->row_bytes, count,
-                               l->partition, l->partition + 1));
-    /* The index gets its size at once, as far as the entries at hand bear out the file's claim. */
-    stripe *s = lock_partition(set, l->partition);
-    shard *h = &set->shards[l->partition];
-    int rc = grow_index(set, h, PSD_MIN(l->records, 16 * (h->tally.records + count)));
+    stripe *s = lock_partition(set, partition);
+    int rc = grow_index(set, &set->shards[partition], records);
     pthread_mutex_unlock(&s->lock);
-    return rc < 0 ? rc : write_marked(set, &l->order, 0, NULL);
-}
-
-int psd_rowset_load(psd_rowset *set, const psd_image *image, uint32_t partition,
-                    const char *activity)
-{
-    loading l = {set, partition, .records = psd_image_tally(image, set->table, partition).records};
-    int rc = psd_image_read(image, set->table, partition, activity, load_entries, &l);
-    psd_key_order_free(&l.order);
-    return rc;
-}
-
-void psd_excerpt_free(psd_excerpt *excerpt)
-{
-    psd_rowset_release(excerpt->set);
-    excerpt->set = NULL;
-}
-
-int psd_excerpt_load(psd_excerpt *excerpt, const psd_image *image, const PsdTable *table,
-                     uint32_t partition, const char *activity)
-{
-    bool same_table = excerpt->set && excerpt->set->table->id == table->id;
-    if (same_table && excerpt->partition == partition)
-        return 0;
-    /* Freed records serve only their own stripe. */
-    if (same_table && psd_partition_stripe(excerpt->partition) == psd_partition_stripe(partition)) {
-        clear(excerpt->set, excerpt->partition);
-    } else {
-        psd_excerpt_free(excerpt);
-        PSD_TRY(psd_rowset_open(table, NULL, &excerpt->set));
-    }
-    excerpt->partition = partition;
-    int rc = psd_rowset_load(excerpt->set, image, partition, activity);
-    if (rc < 0)
-        psd_excerpt_free(excerpt);
     return rc;
 }
 
@@ -629,7 +501,7 @@ static void fill_entries(const psd_rowset *set, psd_buffer *entries, size_t star
     for (size_t at = start + PSD_KEY_BYTES; at < entries->size; at += bytes) {
         if (at + AHEAD * bytes < entries->size) {
             memcpy(&record, entries->data + at + AHEAD * bytes, sizeof record);
-            psd_prefetch_record(record, set->row_bytes);
+            psd_prefetch_bytes(record, set->row_bytes);
         }
         memcpy(&record, entries->data + at, sizeof record);
         memcpy(entries->data + at, record, set->row_bytes);
@@ -667,12 +539,13 @@ psd_tally psd_rowset_tally(psd_rowset *set, uint32_t partition)
 psd_rowset_totals psd_rowset_count(psd_rowset *set)
 {
     psd_rowset_totals totals = {.bytes = set->bytes};
-    for (uint32_t partition = 0; partition < PSD_PARTITIONS; partition++) {
-        stripe *s = lock_partition(set, partition);
-        const shard *h = &set->shards[partition];
-        totals.records += h->tally.records;
-        totals.rows += h->tally.rows;
-        totals.changed += h->changed;
+    for (uint32_t first = 0; first < PSD_PARTITIONS; first += PSD_STRIPE_RUN) {
+        stripe *s = lock_partition(set, first);
+        for (const shard *h = set->shards + first; h < set->shards + first + PSD_STRIPE_RUN; h++) {
+            totals.records += h->tally.records;
+            totals.rows += h->tally.rows;
+            totals.changed += h->changed;
+        }
         pthread_mutex_unlock(&s->lock);
     }
     return totals;
@@ -739,8 +612,7 @@ void psd_rowset_cut(psd_rowset *set, bool full)
 static int take_set_aside(const psd_rowset *set, const shard *h, psd_buffer *entries)
 {
     for (size_t at = 0; at < h->cut_deleted.size && !set->full_cut; at += PSD_KEY_BYTES)
-        PSD_TRY(
-            psd_append_deletion(entries, psd_entry_key(h->cut_deleted.data + at), set->row_bytes));
+        PSD_TRY(psd_append_deletion(entries, psd_key_at(h->cut_deleted.data + at), set->row_bytes));
     return psd_buffer_append(entries, h->rescued.data, h->rescued.size);
 }
 

@@ -1,8 +1,7 @@
 /* rowset.h: one table's records in a server's memory. It knows no socket and no file.
  *
  * Each partition has its own index, so growing one is a short pause. Partitions share the lock and
- * the record memory of their stripe; a batch is sorted by stripe, and takes each lock once.
- * All calls are thread-safe, except as noted.
+ * the record memory of their stripe. All calls are thread-safe, except as noted.
  *
  * A save sees the table as it was at psd_rowset_cut. Until it has taken a partition, a record that
  * it needs is rescued, which is to say copied aside, before it is overwritten. */
@@ -11,10 +10,9 @@
 
 #include <stdatomic.h>
 
-#include "server/part.h"
+#include "proto/message.h"
+#include "server/order.h"
 
-#define PSD_STRIPES 32
-#define PSD_STRIPE_RUN 8 /* partitions in a row that share a stripe */
 #define PSD_HASH_END (UINT64_C(1) << 32)
 
 /* What the rowsets of a server share. */
@@ -35,23 +33,8 @@ void psd_rowset_release(psd_rowset *set);
 PsdTable *psd_rowset_table(const psd_rowset *set);
 uint32_t psd_rowset_row_bytes(const psd_rowset *set);
 
-PSD_INLINE uint32_t psd_partition_stripe(uint32_t partition)
-{
-    return partition / PSD_STRIPE_RUN % PSD_STRIPES;
-}
-
-/* Keys in the order of their stripes. Reuse one, from one thread at a time. */
-typedef struct psd_key_order {
-    psd_buffer probes, hashes;
-    uint32_t starts[PSD_STRIPES + 1];
-    const uint8_t *keys;
-    size_t stride;
-} psd_key_order;
-
-/* PSD_EPROTOCOL if a key is outside partitions first up to end. The keys must outlive the order. */
-int psd_key_order_sort(psd_key_order *order, const uint8_t *keys, size_t stride, size_t count,
-                       uint32_t first, uint32_t end);
-void psd_key_order_free(psd_key_order *order);
+/* The memory that this many rows are likely to take, spread over this many partitions. */
+uint64_t psd_rowset_bytes_for(uint32_t row_bytes, uint64_t rows, uint32_t partitions);
 
 /* Sets found[i], and copies the record of key i to records + i * row_bytes. */
 void psd_rowset_read(psd_rowset *set, const psd_key_order *order, uint8_t *records, uint8_t *found);
@@ -68,19 +51,14 @@ typedef bool psd_combiner(void *context, uint64_t key, const float *given, float
 int psd_rowset_combine(psd_rowset *set, const psd_key_order *order, psd_combiner *combine,
                        void *context);
 
-/* Fills an empty partition from an image. Nothing in it then counts as changed. */
-int psd_rowset_load(psd_rowset *set, const psd_image *image, uint32_t partition,
-                    const char *activity);
+/* Like psd_rowset_write, but nothing then counts as changed. */
+int psd_rowset_fill(psd_rowset *set, const psd_key_order *order);
 
-/* One partition of one image at a time, for a walk in little memory. A zeroed one is empty. */
-typedef struct psd_excerpt {
-    psd_rowset *set;
-    uint32_t partition;
-} psd_excerpt;
+/* Gives a partition's index room for this many records at once. */
+int psd_rowset_expect(psd_rowset *set, uint32_t partition, size_t records);
 
-int psd_excerpt_load(psd_excerpt *excerpt, const psd_image *image, const PsdTable *table,
-                     uint32_t partition, const char *activity);
-void psd_excerpt_free(psd_excerpt *excerpt);
+/* Empties a partition that was only ever filled. */
+void psd_rowset_clear(psd_rowset *set, uint32_t partition);
 
 /* Appends the entries whose hash has its low 32 bits from low up to high. */
 int psd_rowset_collect(psd_rowset *set, uint32_t partition, uint64_t low, uint64_t high,
@@ -88,7 +66,8 @@ int psd_rowset_collect(psd_rowset *set, uint32_t partition, uint64_t low, uint64
 psd_tally psd_rowset_tally(psd_rowset *set, uint32_t partition);
 
 typedef struct psd_rowset_totals {
-    uint64_t records, rows, changed, bytes;
+    uint64_t records, rows, changed;
+    uint64_t bytes; /* of memory */
 } psd_rowset_totals;
 
 psd_rowset_totals psd_rowset_count(psd_rowset *set);
@@ -98,7 +77,7 @@ int psd_rowset_shrink(psd_rowset *set, uint32_t partition, const PsdShrink *rule
                       uint64_t *deleted);
 
 /* Begins a save of all records, or of the changes since the last cut. No write may be running.
- * Each partition must then be taken once, before the next cut. */
+ * Each partition must then be taken, before the next cut. */
 void psd_rowset_cut(psd_rowset *set, bool full);
 
 /* Appends a partition's entries as of the cut; with NULL, gives them up. */

@@ -10,41 +10,58 @@
 #define BEING_SAVED 1    /* for `pristine`: the rows equal the part in the making */
 #define HOLD_MS 2000     /* should the cut never come */
 #define FULL_AT_DEPTH 32 /* should merging never get to finish */
+#define MAX_THREADS 4    /* enough for a fast disk; the other cores go on serving */
 
 typedef struct save {
     psd_job *job;
     PsdCommit *image; /* what the job's image becomes */
     PsdPart parent;
     bool full;
-    uint64_t started_ns;
+    uint64_t started_ns, changed_bytes, all_bytes;
+    psd_part_writer writer;
+    _Atomic uint64_t rows;
     psd_rowset *sets[];
 } save;
 
-/* Takes every partition, even after a failure, so that the rowsets can be cut again. */
-static int write_part(save *s, PsdPart *part)
+static int write_run(void *context, size_t table, uint32_t first, uint32_t end)
 {
-    psd_part_writer writer;
-    int rc =
-        psd_part_begin(&writer, &s->job->server->checkpoints, part, s->full ? NULL : &s->parent);
-    for (size_t i = 0; i < s->image->n_tables; i++) {
-        for (uint32_t partition = part->first; partition < part->end; partition++) {
-            psd_tally tally;
-            if (rc == 0 && s->job->cancel)
-                rc = psd_fail(PSD_ESTALE, "the job went back to a checkpoint");
-            int taken = psd_rowset_take(s->sets[i], partition, rc ? NULL : &writer.entries, &tally);
-            if (rc == 0)
-                rc = taken ? taken : psd_part_add(&writer, s->image->tables[i], partition, tally);
-            part->rows += tally.rows;
-        }
-        psd_rowset_release(s->sets[i]);
+    save *s = context;
+    psd_buffer entries = {0};
+    int rc = s->job->cancel ? psd_fail(PSD_ESTALE, "the job went back to a checkpoint") : 0;
+    for (uint32_t partition = first; partition < end && rc == 0; partition++) {
+        psd_tally tally;
+        entries.size = 0;
+        if ((rc = psd_rowset_take(s->sets[table], partition, &entries, &tally)) == 0)
+            rc = psd_part_add(&s->writer, s->image->tables[table], partition, tally, entries.data,
+                              entries.size);
+        s->rows += tally.rows;
     }
-    if (rc == 0 && (rc = psd_part_finish(&writer, part)) == 0)
-        rc = psd_file_publish(&writer.file);
-    psd_part_end(&writer);
+    psd_buffer_free(&entries);
     return rc;
 }
 
-static void *run(void *context)
+static int write_part(save *s, PsdPart *part)
+{
+    psd_server *server = s->job->server;
+    int rc = psd_part_begin(&s->writer, &server->checkpoints, part, s->full ? NULL : &s->parent);
+    if (rc == 0)
+        rc = psd_runs_visit(&(psd_runs){write_run, s, s->image->n_tables, part->first, part->end,
+                                        s->full ? s->all_bytes : s->changed_bytes,
+                                        PSD_MIN(server->options.threads, MAX_THREADS)});
+    /* What a failure left is given up, so that the rowsets can be cut again. */
+    for (size_t i = 0; i < s->image->n_tables; i++) {
+        for (uint32_t partition = part->first; rc < 0 && partition < part->end; partition++)
+            psd_rowset_take(s->sets[i], partition, NULL, &(psd_tally){0});
+        psd_rowset_release(s->sets[i]);
+    }
+    part->rows = s->rows;
+    if (rc == 0 && (rc = psd_part_finish(&s->writer, part)) == 0)
+        rc = psd_file_publish(&s->writer.file);
+    psd_part_end(&s->writer);
+    return rc;
+}
+
+static int run(void *context)
 {
     save *s = context;
     psd_job *job = s->job;
@@ -77,15 +94,12 @@ static void *run(void *context)
     pthread_cond_broadcast(&server->changed);
     pthread_mutex_unlock(&server->lock);
     free(s);
-    return NULL;
+    return rc;
 }
 
 int psd_save_join(psd_job *job)
 {
-    if (job->saver_started)
-        pthread_join(job->saver, NULL);
-    job->saver_started = false;
-    return psd_error_raise(&job->save_error);
+    return psd_task_join(&job->saver);
 }
 
 static int describe(psd_job *job, const PsdPart *part, PsdCommit **image)
@@ -98,17 +112,13 @@ static int describe(psd_job *job, const PsdPart *part, PsdCommit **image)
     return PSD_APPEND(*image, parts, part);
 }
 
-/* An increment of half the rows would soon cost a merge, so it saves nothing. */
-static bool mostly_changed(const psd_job *job)
+static void weigh(save *s)
 {
-    uint64_t changed = 0;
-    uint64_t all = 0;
-    for (size_t i = 0; i < job->set_count; i++) {
-        psd_rowset_totals totals = psd_rowset_count(job->sets[i]);
-        changed += totals.changed * psd_rowset_row_bytes(job->sets[i]);
-        all += totals.records * psd_rowset_row_bytes(job->sets[i]);
+    for (size_t i = 0; i < s->job->set_count; i++) {
+        psd_rowset_totals totals = psd_rowset_count(s->job->sets[i]);
+        s->changed_bytes += totals.changed * psd_rowset_row_bytes(s->job->sets[i]);
+        s->all_bytes += totals.records * psd_rowset_row_bytes(s->job->sets[i]);
     }
-    return 2 * changed >= all;
 }
 
 int psd_save_start(psd_job *job, uint64_t id)
@@ -130,7 +140,9 @@ int psd_save_start(psd_job *job, uint64_t id)
     }
     s->job = job;
     s->started_ns = psd_now_ns();
-    s->full = mostly_changed(job);
+    weigh(s);
+    /* An increment of half the rows would soon cost a merge, so it saves nothing. */
+    s->full = 2 * s->changed_bytes >= s->all_bytes;
 
     pthread_mutex_lock(&server->lock);
     s->full |= !job->shape.extensible || job->shape.depth >= FULL_AT_DEPTH;
@@ -144,9 +156,7 @@ int psd_save_start(psd_job *job, uint64_t id)
     for (size_t i = 0; i < job->set_count; i++)
         psd_rowset_cut(s->sets[i] = psd_rowset_hold(job->sets[i]), s->full);
     job->pristine = BEING_SAVED;
-    job->saver_started = psd_thread_start("psd-save", run, s, &job->saver) == 0;
-    if (!job->saver_started)
-        run(s);
+    psd_task_start(&job->saver, "psd-save", run, s);
     return 0;
 }
 

@@ -140,7 +140,7 @@ typedef struct psd_server_stats {
 int psd_server_stats_take(psd_server *server, psd_server_stats *stats);
 void psd_server_stats_free(psd_server_stats *stats);
 
-/* About what a server's memory grows by for each row of a large table. */
-double psd_server_bytes_per_row(const psd_table_spec *spec);
+/* The memory that this many of a table's rows take on a server with this many partitions. */
+uint64_t psd_server_table_bytes(const psd_table_spec *spec, uint64_t rows, uint32_t partitions);
 
 #endif

@@ -8,8 +8,9 @@
 #include "core/system.h"
 #include "proto/clock.h"
 #include "proto/link.h"
+#include "proto/task.h"
 #include "server/archive.h"
-#include "server/rowset.h"
+#include "server/excerpt.h"
 #include "server/server.h"
 
 #define PSD_MAX_JOBS 4096

@@ -5,12 +5,12 @@
 #include "server/job.h"
 #include "server/ledger.h"
 
-#define INDEX_BYTES_PER_ROW 17.5 /* 64 bytes for five keys, between 66% and 82% full */
 #define PATIENCE_MS 100
 
-double psd_server_bytes_per_row(const psd_table_spec *spec)
+uint64_t psd_server_table_bytes(const psd_table_spec *spec, uint64_t rows, uint32_t partitions)
 {
-    return psd_row_bytes(psd_layout_of(spec->optimizer.kind, spec->width)) + INDEX_BYTES_PER_ROW;
+    uint32_t row_bytes = psd_row_bytes(psd_layout_of(spec->optimizer.kind, spec->width));
+    return psd_rowset_bytes_for(row_bytes, rows, partitions);
 }
 
 uint32_t psd_server_connections(const psd_server *server)

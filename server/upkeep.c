@@ -107,15 +107,17 @@ typedef struct merge {
 } merge;
 
 static int merge_table(const merge *m, const PsdTable *table, psd_part_writer *writer,
-                       psd_excerpt *excerpt)
+                       psd_excerpt *excerpt, psd_buffer *entries)
 {
     for (uint32_t partition = writer->header.first; partition < writer->header.end; partition++) {
         PSD_TRY(psd_check_running(m->server));
         if (!psd_image_tally(m->image, table, partition).records)
             continue;
         PSD_TRY(psd_excerpt_load(excerpt, m->image, table, partition, "merging"));
-        PSD_TRY(psd_rowset_collect(excerpt->set, partition, 0, PSD_HASH_END, &writer->entries));
-        PSD_TRY(psd_part_add(writer, table, partition, psd_rowset_tally(excerpt->set, partition)));
+        entries->size = 0;
+        PSD_TRY(psd_rowset_collect(excerpt->set, partition, 0, PSD_HASH_END, entries));
+        PSD_TRY(psd_part_add(writer, table, partition, psd_rowset_tally(excerpt->set, partition),
+                             entries->data, entries->size));
     }
     return 0;
 }
@@ -130,12 +132,14 @@ static int write_merged(const merge *m)
     PsdPart part = *commit->parts[own];
     psd_part_writer writer;
     psd_excerpt excerpt = {0};
+    psd_buffer entries = {0};
     int rc = psd_part_begin(&writer, &server->checkpoints, &part, NULL);
     for (size_t i = 0; i < commit->n_tables && rc == 0; i++)
-        rc = merge_table(m, commit->tables[i], &writer, &excerpt);
+        rc = merge_table(m, commit->tables[i], &writer, &excerpt, &entries);
     if (rc == 0 && (rc = psd_part_finish(&writer, &part)) == 0)
         rc = psd_file_publish(&writer.file);
     psd_excerpt_free(&excerpt);
+    psd_buffer_free(&entries);
     psd_part_end(&writer);
     return rc;
 }

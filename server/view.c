@@ -3,6 +3,8 @@
 #include "core/hash.h"
 #include "server/job.h"
 
+#define MAX_PEEKS (PSD_PARTITIONS / 8)
+
 int psd_check_share(const psd_server *server, const PsdRequest *request)
 {
     PSD_TRY(psd_commit_check(request->commit));
@@ -83,7 +85,8 @@ void psd_view_release(psd_view *view)
         free_view(view);
 }
 
-int psd_view_rowset(psd_view *view, const PsdTable *table, bool may_block, psd_rowset **set)
+int psd_view_rowset(psd_view *view, const PsdTable *table, size_t keys, bool may_block,
+                    psd_rowset **set)
 {
     size_t at = 0;
     while (view->commit->tables[at] != table)
@@ -91,11 +94,13 @@ int psd_view_rowset(psd_view *view, const PsdTable *table, bool may_block, psd_r
     *set = view->sets[at];
     if (*set || !may_block)
         return *set ? 0 : PSD_WOULD_BLOCK;
+    if ((view->peeks += keys) <= MAX_PEEKS)
+        return 0;
     pthread_mutex_lock(&view->lock);
     *set = view->sets[at];
-    int rc =
-        *set ? 0
-             : psd_rowset_load_all(view->server, view->image, table, view->first, view->end, set);
+    int rc = *set ? 0
+                  : psd_rowsets_load(view->server, view->image, view->commit->tables + at, 1,
+                                     view->first, view->end, set);
     view->sets[at] = *set;
     pthread_mutex_unlock(&view->lock);
     return rc;

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from programs import BUILD, PSCTL, run
 
@@ -25,6 +26,16 @@ def test_the_planned_memory_holds_the_planned_rows(cluster, rows, width, optimiz
         assert int(count) == pytest.approx(tiers[name]["rows"], rel=0.05)
     for server in ctl.json("status")["servers"]:
         assert server["memory_bytes"] == pytest.approx(tiers["server"]["table_bytes"], rel=0.05)
+
+
+@pytest.mark.parametrize("rows", [3000, 67000, 134000, 150000, 270000, 1000000])
+def test_the_servers_memory_is_planned_where_the_index_outweighs_the_rows(cluster, folder, rows):
+    ctl = cluster(1)
+    np.arange(rows, dtype=np.uint64).tofile(folder / "key")
+    np.ones(rows, np.float32).tofile(folder / "emb_vector")
+    ctl("load", "t", folder, "--optimizer=sgd")
+    planned = plan("--width=1", "--optimizer=sgd", f"--rows={rows}")["server"]["table_bytes"]
+    assert ctl.json("status")["servers"][0]["memory_bytes"] == pytest.approx(planned, rel=0.05)
 
 
 def test_defaults_and_limits():

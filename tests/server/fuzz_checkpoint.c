@@ -15,7 +15,7 @@ static int read_rows(const psd_image *image, const PsdCommit *commit)
         for (uint32_t partition = 0; partition < PSD_PARTITIONS && rc == 0; partition++) {
             if (!psd_image_tally(image, commit->tables[i], partition).records)
                 continue;
-            rc = psd_rowset_load(set, image, partition, "loading");
+            rc = psd_partition_load(set, image, partition, "loading");
             if (rc == 0)
                 rc = psd_rowset_collect(set, partition, 0, PSD_HASH_END, &entries);
         }

@@ -1,0 +1,72 @@
+/* heap.h: the memory of one table's records.
+ *
+ * The heap maps regions and cuts them into blocks. A shelf is a list of blocks, whose records have
+ * numbers and never move. Its owner locks a shelf, and the heap locks itself. */
+#ifndef PSD_SERVER_HEAP_H
+#define PSD_SERVER_HEAP_H
+
+#include <pthread.h>
+
+#include "proto/buffer.h"
+
+#define PSD_RECORD_NUMBER_BITS 29
+
+typedef struct psd_heap {
+    uint32_t row_bytes, block_bits;
+    char apart[64]; /* those two are read for every row, and the rest is written */
+    pthread_mutex_t lock;
+    psd_buffer regions;
+    uint8_t *unused;
+    size_t unused_bytes, mapped_bytes;
+} psd_heap;
+
+/* A zeroed one is empty. */
+typedef struct psd_shelf {
+    psd_buffer blocks;             /* pointers */
+    uint32_t numbered;             /* records that have ever been handed out */
+    uint32_t vacant, vacant_count; /* a list of freed records, linked through their first word */
+} psd_shelf;
+
+/* The memory of the fewest blocks that hold this many records. */
+uint64_t psd_heap_bytes_for(uint32_t row_bytes, uint64_t records);
+
+void psd_heap_init(psd_heap *heap, uint32_t row_bytes);
+void psd_heap_fini(psd_heap *heap);
+
+/* Frees memory from malloc, and gives its whole pages back to the system at once. */
+void psd_free_pages(void *memory, size_t bytes);
+
+/* Adds one block. */
+int psd_shelf_grow(psd_heap *heap, psd_shelf *shelf);
+
+PSD_INLINE uint8_t *psd_shelf_record(const psd_heap *heap, const psd_shelf *shelf, uint32_t number)
+{
+    uint8_t *block = ((uint8_t **)shelf->blocks.data)[number >> heap->block_bits];
+    return block + (size_t)(number & ((1U << heap->block_bits) - 1)) * heap->row_bytes;
+}
+
+PSD_INLINE size_t psd_shelf_spare(const psd_heap *heap, const psd_shelf *shelf)
+{
+    size_t records = shelf->blocks.size / sizeof(uint8_t *) << heap->block_bits;
+    return records - shelf->numbered + shelf->vacant_count;
+}
+
+/* The number of a spare record, of which there must be one. */
+PSD_INLINE uint32_t psd_shelf_take(const psd_heap *heap, psd_shelf *shelf)
+{
+    if (!shelf->vacant_count)
+        return shelf->numbered++;
+    uint32_t number = shelf->vacant;
+    shelf->vacant = *(uint32_t *)psd_shelf_record(heap, shelf, number);
+    shelf->vacant_count--;
+    return number;
+}
+
+PSD_INLINE void psd_shelf_give(const psd_heap *heap, psd_shelf *shelf, uint32_t number)
+{
+    *(uint32_t *)psd_shelf_record(heap, shelf, number) = shelf->vacant;
+    shelf->vacant = number;
+    shelf->vacant_count++;
+}
+
+#endif
