@@ -151,6 +151,9 @@ class Table:
         found = np.concatenate([self._get(part, with_state=False)[1] for part in parts])
         return found.reshape(keys.shape)
 
+    def __contains__(self, key: int) -> bool:
+        return bool(self.contains(key))
+
     def set(self, keys: ArrayLike, weights: ArrayLike, state: ArrayLike | None = None) -> None:
         """Writes whole rows, with fresh optimizer state unless it is given."""
         keys = _as_keys(keys)

@@ -189,6 +189,17 @@ def test_a_compiled_model_trains_alike(connect, client, device):
     close(torch.from_numpy(model.bag.table.get(range(50))), torch.from_numpy(expected))
 
 
+def test_a_collection_and_a_step_may_be_compiled():
+    module = psd.torch.EmbeddingBagCollection({"a": 1}, init=psd.constant(0))
+    step = torch.compile(psd.torch.SGD(module, lr=1).step, backend="eager")
+    forward = torch.compile(module, backend="eager")
+    for size in 1, 2, 3:
+        batch = psd.torch.KeyedJaggedTensor.from_dict({"a": torch.full((size,), 7)})
+        forward(batch)["a"].sum().backward()
+        step()
+    assert forward(batch).values().tolist() == [[-6]] * 3
+
+
 def test_threads_may_share_a_module():
     module = EmbeddingBag(WIDTH).requires_grad_(False)
     inputs = [bags(seed, 3 + seed % 9)[:2] for seed in range(200)]

@@ -125,6 +125,24 @@ def test_one_rank_through_the_exchange(folder, device):
     )
 
 
+def discards_a_gradient(folder, device):
+    with open_client(folder, device):
+        model = Model(device)
+        optimizer = psd.torch.SGD(model)
+        parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        for seed in range(3):
+            loss_of(parallel(*bags(seed)[:2]), seed).backward()
+            model.zero_grad(set_to_none=False)
+        loss_of(parallel(torch.tensor([[IDS]])), 0).backward()
+        optimizer.step()
+        assert IDS in model.bag.table
+        assert model.bag.table.count() == 1
+
+
+def test_zeroing_the_model_reaches_the_rows_when_ddp_owns_the_gradients(folder, device):
+    run_ranks(discards_a_gradient, 1, folder, device)
+
+
 def trains_to_20(folder, device, job, killed=None):
     rank = dist.get_rank()
     with open_client(folder, device, job=job, checkpoint_interval=0.001):

@@ -95,20 +95,23 @@ class _Optimizer(torch.optim.Optimizer):
             known = self._c_optimizers[index] = None if mutable else options, packed
         return known[1]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the rows that have gradients, uses those up, and ends a step of the job."""
-        if (
+        return self._step_eagerly(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step_eagerly(self, closure: Callable[[], Any] | None) -> Any:
+        """torch's wrapper takes as long as the step. `hooked` keeps it off until it is needed."""
+        observed = (
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
             or torch._C._autograd._profiler_enabled()
-        ):
-            return self._observed_step(closure)
-        return self._step(closure)
-
-    step.hooked = True  # torch's wrapper takes as long as the step, so it runs only when needed
+        )
+        return self._observed_step(closure) if observed else self._step(closure)
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None

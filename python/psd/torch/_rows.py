@@ -20,6 +20,7 @@ from psd.torch._pooling import Pooling
 from psd.torch._session import Session
 
 _PROBE = 2.0**-40  # too small to disturb a norm that includes it
+_stored_gradient = Tensor.grad.__get__  # type: ignore[union-attr]
 _is_evaluation = operator.attrgetter("evaluate")
 
 
@@ -29,6 +30,21 @@ def hash_name(name: str) -> int:
 
 def rows_of(parameter: Tensor) -> "Rows | None":
     return getattr(parameter, "_psd_rows", None)
+
+
+class _Empty(nn.Parameter):
+    """Module.zero_grad(set_to_none=False) leaves no trace on an empty gradient. So Python always
+    gets one whose zero_ tells the rows, even where DDP has put in its own."""
+
+    _psd_rows: "Rows"
+
+    @property
+    def grad(self) -> Tensor | None:
+        return None if _stored_gradient(self) is None else self._psd_rows._nothing
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
 
 
 class _Probe(nn.Parameter):
@@ -69,11 +85,10 @@ class Rows:
 
         with torch.inference_mode(False):
             self._nothing = torch.empty(0, dtype=torch.float32, device=session.device)
-            self.parameter = nn.Parameter(self._nothing.clone(), not session.client.read_only)
+            self.parameter = _Empty(self._nothing.clone(), not session.client.read_only)
             self.probe = _Probe(self._nothing.new_zeros(2, dtype=torch.float64))
         self.new_empty = self._nothing.new_empty
-        vars(self.parameter)["_psd_rows"] = self.probe._psd_rows = self
-        # Module.zero_grad(set_to_none=False) leaves no other trace on an empty gradient.
+        self.parameter._psd_rows = self.probe._psd_rows = self
         vars(self._nothing)["zero_"] = self.clear
 
         self.held: dict[Ticket, _Held] = {}
@@ -125,7 +140,7 @@ class Rows:
                 f'a gradient reached table "{self.name}", which has no optimizer: give the module '
                 "to one of psd.torch's optimizers, or freeze it with requires_grad_(False)"
             )
-        if self.parameter.grad is None:
+        if _stored_gradient(self.parameter) is None:
             self.clear()
             self.parameter.grad = self._nothing
         elif self.held and self.scale() != 1:
@@ -161,7 +176,7 @@ class Rows:
         return gradients
 
     def has_gradient(self) -> bool:
-        if self.held and self.parameter.grad is None:
+        if self.held and _stored_gradient(self.parameter) is None:
             if self._held_at == self.session.lookups:
                 raise InvalidError(
                     f'the gradients of table "{self.name}" were cleared between backward and step, '
