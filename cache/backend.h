@@ -76,7 +76,7 @@ typedef struct psd_backend_ops {
     uint64_t (*elapsed_ns)(psd_backend *, psd_event *from, psd_event *to);
 
     /* Builds a plan from `head`, on a stream of the planner's, between two events. */
-    size_t (*sort_bytes)(psd_backend *, uint32_t keys);
+    size_t (*temporary_bytes)(psd_backend *, uint32_t keys);
     int (*planner_open)(psd_backend *, psd_planner **);
     void (*planner_close)(psd_backend *, psd_planner *);
     int (*plan)(psd_backend *, psd_planner *, const psd_plan *, const psd_plan_head *head,

@@ -7,7 +7,8 @@
 /* A device or host cache of this many rows, with its index. */
 size_t psd_footprint_rows(psd_layout layout, size_t rows);
 
-/* Device memory for one ticket of an unweighted batch. Training holds about look-ahead + 3. */
+/* Device memory for one ticket of an unweighted batch, on the CPU, which takes more than a GPU.
+ * Training holds about look-ahead + 3. */
 size_t psd_footprint_ticket(psd_layout layout, uint32_t keys, uint32_t bags, uint32_t slots);
 
 /* The part of a host budget that is set aside for rows on their way. */

@@ -1,6 +1,7 @@
 #include "cache/plan.h"
 
 #include "cache/carve.h"
+#include "cache/cpu/group.h"
 #include "cache/footprint.h"
 
 #define LEAST_STEP 32
@@ -19,7 +20,7 @@ psd_plan_shape psd_plan_shape_of(uint32_t keys, uint32_t bags, uint32_t slots, u
     return (psd_plan_shape){size_class(keys), size_class(bags), slots, width, traits};
 }
 
-size_t psd_plan_lay_out(psd_plan_shape shape, size_t sort_bytes, void *memory, psd_plan *plan)
+size_t psd_plan_lay_out(psd_plan_shape shape, size_t temporary_bytes, void *memory, psd_plan *plan)
 {
     psd_carver carver = {memory, ARRAY_ALIGN, 0};
     *plan = (psd_plan){.shape = shape};
@@ -35,7 +36,7 @@ size_t psd_plan_lay_out(psd_plan_shape shape, size_t sort_bytes, void *memory, p
         PSD_CARVE(&carver, plan->scales, shape.keys);
         PSD_CARVE(&carver, plan->tags, shape.keys);
     }
-    plan->temporary_bytes = psd_plan_cells(shape) * sizeof(uint32_t);
+    plan->temporary_bytes = PSD_MAX(psd_plan_cells(shape) * sizeof(uint32_t), temporary_bytes);
     if (shape.traits & PSD_PLAN_SORTED) {
         size_t pieces = (shape.keys >> psd_least_piece_bits(shape.width)) + 1;
         size_t sums_bytes = pieces * psd_round_up(shape.width, 4) * sizeof(float);
@@ -43,7 +44,7 @@ size_t psd_plan_lay_out(psd_plan_shape shape, size_t sort_bytes, void *memory, p
         PSD_CARVE(&carver, plan->sorted_leaders, shape.keys);
         PSD_CARVE(&carver, plan->sorted_tags, shape.keys);
         PSD_CARVE(&carver, plan->arrivals, pieces);
-        plan->temporary_bytes = PSD_MAX(plan->temporary_bytes, PSD_MAX(sort_bytes, sums_bytes));
+        plan->temporary_bytes = PSD_MAX(plan->temporary_bytes, sums_bytes);
     }
     plan->temporary = psd_carve(&carver, 1, plan->temporary_bytes);
     return carver.bytes;
@@ -53,5 +54,5 @@ size_t psd_footprint_ticket(psd_layout layout, uint32_t keys, uint32_t bags, uin
 {
     psd_plan_shape shape = psd_plan_shape_of(keys, bags, slots, layout.width, PSD_PLAN_SORTED);
     psd_plan plan;
-    return psd_plan_lay_out(shape, 2 * sizeof(uint32_t) * shape.keys, NULL, &plan);
+    return psd_plan_lay_out(shape, psd_grouping_bytes(shape.keys), NULL, &plan);
 }

@@ -236,7 +236,7 @@ psd_plan_shape psd_plan_shape_of(uint32_t keys, uint32_t bags, uint32_t slots, u
                                  uint32_t traits);
 
 /* Lays the arrays out from `memory`, which may be NULL, and returns their bytes. */
-size_t psd_plan_lay_out(psd_plan_shape shape, size_t sort_bytes, void *memory, psd_plan *plan);
+size_t psd_plan_lay_out(psd_plan_shape shape, size_t temporary_bytes, void *memory, psd_plan *plan);
 
 #ifdef __cplusplus
 }

@@ -126,10 +126,10 @@ int psd_workspace_get(psd_cache_ticket *ticket, psd_effort effort, psd_workspace
     drop_idle(cache, MOST_IDLE_USES);
     if (take_idle(cache, ticket->shape, 0, out))
         return 0;
-    size_t sort_bytes = PSD_CALL(cache->backend, sort_bytes, ticket->shape.keys);
+    size_t temporary_bytes = PSD_CALL(cache->backend, temporary_bytes, ticket->shape.keys);
     psd_plan measured;
-    size_t bytes = psd_plan_lay_out(ticket->shape, sort_bytes, NULL, &measured);
+    size_t bytes = psd_plan_lay_out(ticket->shape, temporary_bytes, NULL, &measured);
     PSD_TRY(obtain(ticket, bytes, effort, out));
-    psd_plan_lay_out(ticket->shape, sort_bytes, (*out)->memory, &(*out)->plan);
+    psd_plan_lay_out(ticket->shape, temporary_bytes, (*out)->memory, &(*out)->plan);
     return 0;
 }

@@ -246,20 +246,24 @@ PSD_INLINE void psd_visit_store(psd_optimizer_kind kind, const psd_rule *rule,
     state[PSD_CTR_HAS_VECTOR] = (float)(visit->has_vector || visit->creates_vector);
 }
 
+#ifndef __CUDACC__
 #define PSD_SQUARE_LANES 8
 
 /* All of the above on the CPU. `sum` holds the key's summed gradients, and is overwritten;
  * `sums` needs its uses, slot and key. Squares add up in lanes, so that the loop vectorises and
- * still has one order. */
+ * still has one order. gcc would unroll the loops of a constant width, and then leave them scalar.
+ */
 PSD_INLINE bool psd_row_update(psd_optimizer_kind kind, const psd_rule *rule, psd_sums *sums,
                                float *__restrict__ sum, float *__restrict__ row)
 {
     const uint32_t width = rule->width;
+#pragma GCC unroll 1
     for (uint32_t column = 0; column < width; column++)
         sum[column] = psd_rule_gradient(kind, rule, column, sum[column]);
     float lanes[PSD_SQUARE_LANES] = {0};
     size_t done = 0;
     for (; done + PSD_SQUARE_LANES <= width; done += PSD_SQUARE_LANES)
+#pragma GCC unroll 1
         for (size_t lane = 0; lane < PSD_SQUARE_LANES; lane++)
             lanes[lane] += psd_rule_square(kind, (uint32_t)(done + lane), sum[done + lane]);
     sums->squares = ((lanes[0] + lanes[4]) + (lanes[1] + lanes[5])) +
@@ -277,7 +281,9 @@ PSD_INLINE bool psd_row_update(psd_optimizer_kind kind, const psd_rule *rule, ps
     const psd_rule constants = *rule; /* which the stores below cannot then alias */
     float *first = row + (psd_moments_of(kind) > 0 ? width : 0);
     float *second = first + (psd_moments_of(kind) > 1 ? width : 0);
-    for (uint32_t column = 0; visit.learns && column < width; column++)
+    const uint32_t learning = visit.learns ? width : 0;
+#pragma GCC unroll 1
+    for (uint32_t column = 0; column < learning; column++)
         psd_visit_element(kind, &constants, &visit, column, sum[column], row + column,
                           first + column, second + column);
     psd_visit_store(kind, rule, &visit, row);
@@ -302,5 +308,6 @@ PSD_INLINE bool psd_rule_apply(const psd_rule *rule, psd_sums *sums, float *sum,
         return psd_row_update(PSD_SUMS, rule, sums, sum, row);
     }
 }
+#endif
 
 #endif

@@ -81,6 +81,9 @@ PSD_INLINE void psd_atomic_load_4(const void *memory, uint32_t *words)
     uint4 all = __ldcg((const uint4 *)memory);
     memcpy(words, &all, sizeof all);
 #else
+#ifndef __CUDACC__
+#pragma GCC unroll 4
+#endif
     for (size_t i = 0; i < 4; i++)
         words[i] = psd_atomic_load((const uint32_t *)memory + i);
 #endif

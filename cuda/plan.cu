@@ -145,7 +145,7 @@ static cudaError_t sort(psd_plan *plan, cudaStream_t stream)
         plan->sorted_tags, plan->shape.keys, 0, (int)psd_bit_width(plan->shape.keys), stream);
 }
 
-static size_t sort_bytes(psd_backend *, uint32_t keys)
+static size_t temporary_bytes(psd_backend *, uint32_t keys)
 {
     psd_plan plan = {};
     plan.shape.keys = keys;
@@ -238,7 +238,7 @@ static void planner_close(psd_backend *, psd_planner *planner)
 
 void psd_cuda_plan_ops(psd_backend_ops *ops)
 {
-    ops->sort_bytes = sort_bytes;
+    ops->temporary_bytes = temporary_bytes;
     ops->planner_open = planner_open;
     ops->planner_close = planner_close;
     ops->plan = build_plan;

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "cache/cache.h"
-#include "cache/cpu/cpu.h"
+#include "cache/cpu/group.h"
 #include "core/error.h"
 #include "core/system.h"
 
@@ -37,9 +37,9 @@ static void leave(psd_backend *backend)
 
 static int alloc(psd_backend *backend, psd_memory kind, size_t bytes, void **memory)
 {
-    if (posix_memalign(memory, bytes < 4 * HUGE_PAGE ? BLOCK_ALIGN : HUGE_PAGE, bytes))
+    if (posix_memalign(memory, bytes < HUGE_PAGE ? BLOCK_ALIGN : HUGE_PAGE, bytes))
         return psd_fail(PSD_ENOMEM, "cannot allocate %zu bytes of memory", bytes);
-    if (bytes >= 4 * HUGE_PAGE)
+    if (bytes >= HUGE_PAGE)
         madvise(*memory, bytes, MADV_HUGEPAGE);
     return 0;
 }
@@ -135,9 +135,9 @@ static uint64_t elapsed_ns(psd_backend *backend, psd_event *from, psd_event *to)
     return to->at_ns - from->at_ns;
 }
 
-static size_t sort_bytes(psd_backend *backend, uint32_t keys)
+static size_t temporary_bytes(psd_backend *backend, uint32_t keys)
 {
-    return 0;
+    return psd_grouping_bytes(keys);
 }
 
 static int planner_open(psd_backend *backend, psd_planner **planner)
@@ -180,7 +180,7 @@ static const psd_backend_ops ops = {
     .follow = follow,
     .done = done,
     .elapsed_ns = elapsed_ns,
-    .sort_bytes = sort_bytes,
+    .temporary_bytes = temporary_bytes,
     .planner_open = planner_open,
     .planner_close = planner_close,
     .plan = psd_cpu_plan,

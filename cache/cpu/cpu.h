@@ -60,6 +60,18 @@ PSD_INLINE void psd_prefetch_entry(const psd_tier *tier, uint64_t key)
         if ((i) - (begin) < (end) - (begin))                                                       \
             (visit);                                                                               \
     }
+/* Sets i to the first number below `count` for which `reached` holds, as it does for all later
+ * ones; or else to `count`. */
+#define PSD_BISECT(i, count, reached)                                                              \
+    for (uint32_t low = 0, high = (count); (i) = low + (high - low) / 2, low < high;)              \
+    (reached) ? (high = (i)) : (low = (i) + 1)
+
+PSD_INLINE uint32_t psd_cpu_slot_of_bag(const psd_plan *plan, size_t bag)
+{
+    uint32_t slot;
+    PSD_BISECT(slot, plan->shape.slots, plan->slots[slot + 1].first_bag > bag);
+    return slot;
+}
 
 int psd_cpu_plan(psd_backend *backend, psd_planner *planner, const psd_plan *plan,
                  const psd_plan_head *head, psd_event *after, psd_event *planned);

@@ -1,7 +1,8 @@
 /* index.c: the phases that read and change a tier's index, on the CPU. */
-#include "cache/cpu/cpu.h"
+#include "cache/cpu/group.h"
 
 #define SCAN_GRAIN 8192
+#define FIND_GRAIN 1024
 
 typedef struct job {
     const psd_tier *tier;
@@ -12,32 +13,53 @@ typedef struct job {
     uint32_t count, misses; /* results, added atomically */
 } job;
 
-PSD_INLINE bool find_and_touch(const psd_tier *tier, const psd_plan *plan, uint32_t leader)
+/* The place of the first tag that matches, which is nearly always the key's. */
+PSD_INLINE uint32_t guess_place(const psd_tier *tier, uint64_t hash)
 {
-    uint32_t place = plan->places[leader] = psd_tier_find(tier, plan->keys[leader]);
-    if (place != PSD_NO_PLACE)
-        psd_tier_touch(tier, place);
-    return place != PSD_NO_PLACE;
+    psd_search search = psd_search_start(tier->index, hash);
+    if (!psd_search_next(tier->index, &search))
+        return PSD_NO_PLACE;
+    psd_prefetch_bytes(&tier->entries[psd_search_place(&search)], sizeof(psd_entry));
+    return psd_search_place(&search);
 }
 
-static void probe(void *context, size_t begin, size_t end)
+/* Fills in the places of up to FIND_GRAIN keys. A key's bucket is asked for first, and its entry
+ * some turns later. */
+PSD_INLINE void find(const psd_tier *tier, const uint64_t *keys, size_t count, uint32_t *places,
+                     bool touch)
+{
+    uint64_t hashes[FIND_GRAIN];
+    for (size_t i = 0; i < count; i++)
+        hashes[i] = psd_key_hash(keys[i]);
+    for (size_t turn = 0; turn < count + 2 * (size_t)PSD_CPU_AHEAD; turn++) {
+        size_t i = turn;
+        if (i < count)
+            psd_prefetch_line(psd_tags_home(tier->index, hashes[i]));
+        if ((i -= PSD_CPU_AHEAD) < count)
+            places[i] = guess_place(tier, hashes[i]);
+        if ((i -= PSD_CPU_AHEAD) >= count || places[i] == PSD_NO_PLACE)
+            continue;
+        if (psd_entry_key(tier->entries[places[i]]) != keys[i])
+            places[i] = psd_tier_find(tier, keys[i]);
+        if (touch && places[i] != PSD_NO_PLACE)
+            psd_tier_touch(tier, places[i]);
+    }
+}
+
+PSD_VECTORISED static void probe(void *context, size_t begin, size_t end)
 {
     job *j = context;
     const psd_tier tier = *j->tier;
-    const psd_plan plan = *j->plan;
-    uint32_t leaders[SCAN_GRAIN];
-    uint32_t count = 0;
-    for (uint32_t use = (uint32_t)begin; use < end; use++) {
-        leaders[count] = use;
-        count += plan.leaders[use] == use;
-    }
+    uint32_t *places = j->plan->places;
+    find(&tier, psd_group_keys(j->plan) + begin, end - begin, places + begin, true);
+    uint32_t missed[FIND_GRAIN];
     uint32_t misses = 0;
-    PSD_SEARCH_EACH(
-        i, 0, count, &tier, plan.keys[leaders[i]],
-        (leaders[misses] = leaders[i], misses += !find_and_touch(&tier, &plan, leaders[i])))
-    psd_atomic_add(&j->count, count);
-    memcpy((uint32_t *)plan.temporary + psd_atomic_add(&j->misses, misses), leaders,
-           misses * sizeof *leaders);
+    for (size_t i = begin; i < end; i++) {
+        missed[misses] = (uint32_t)i;
+        misses += places[i] == PSD_NO_PLACE;
+    }
+    memcpy((uint32_t *)j->plan->temporary + psd_atomic_add(&j->misses, misses), missed,
+           misses * sizeof *missed);
 }
 
 int psd_cpu_probe(psd_backend *backend, const psd_tier *tier, const psd_plan *plan,
@@ -45,8 +67,7 @@ int psd_cpu_probe(psd_backend *backend, const psd_tier *tier, const psd_plan *pl
 {
     job j = {.tier = tier, .plan = plan};
     *report = plan->head->report;
-    psd_pool_run(psd_cpu_pool(backend), report->uses, SCAN_GRAIN, probe, &j);
-    report->distinct = j.count;
+    psd_pool_run(psd_cpu_pool(backend), report->distinct, FIND_GRAIN, probe, &j);
     report->misses = j.misses;
     return 0;
 }
@@ -56,8 +77,9 @@ int psd_cpu_list_misses(psd_backend *backend, const psd_plan *plan, uint32_t fir
 {
     (void)backend;
     const uint32_t *misses = (const uint32_t *)plan->temporary + first;
+    const uint64_t *keys = psd_group_keys(plan);
     for (uint32_t i = 0; i < roster->count; i++)
-        roster->keys[i] = plan->keys[misses[i]];
+        roster->keys[i] = keys[misses[i]];
     return 0;
 }
 
@@ -103,15 +125,14 @@ int psd_cpu_admit(psd_backend *backend, const psd_tier *tier, const psd_plan *pl
 static void locate(void *context, size_t begin, size_t end)
 {
     const job *j = context;
-    const uint64_t *keys = j->roster->keys;
-    PSD_SEARCH_EACH(i, begin, end, j->tier, keys[i],
-                    j->roster->places[i] = psd_tier_find(j->tier, keys[i]))
+    const psd_tier tier = *j->tier;
+    find(&tier, j->roster->keys + begin, end - begin, j->roster->places + begin, false);
 }
 
 int psd_cpu_locate(psd_backend *backend, const psd_tier *tier, const psd_roster *roster)
 {
     job j = {.tier = tier, .roster = roster};
-    psd_pool_run(psd_cpu_pool(backend), roster->count, PSD_CPU_GRAIN, locate, &j);
+    psd_pool_run(psd_cpu_pool(backend), roster->count, FIND_GRAIN, locate, &j);
     return 0;
 }
 

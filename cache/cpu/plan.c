@@ -1,10 +1,7 @@
-/* plan.c: builds a plan on the CPU. */
-#include "cache/cpu/cpu.h"
+/* plan.c: builds a plan on the CPU: checks the bags, and gathers their keys for group.c. */
+#include "cache/cpu/group.h"
 
-#define BAG_GRAIN 1024
-#define USE_GRAIN 8192
-#define RECENT_BITS 13
-#define USES_PER_SORTER 32768
+#define BAG_GRAIN 8192
 
 static void blame(const psd_plan *plan, uint32_t fault)
 {
@@ -29,105 +26,62 @@ static void measure(const psd_plan *plan)
     plan->bag_starts[head->bag_count] = (uint32_t)total;
 }
 
-/* Faulty offsets could give two bags the same uses, so all are checked before any is gathered. */
-static bool check_bags(const psd_plan *plan)
+static void start_bags(void *context, size_t begin, size_t end)
 {
-    for (uint32_t s = 0; s < plan->head->slot_count; s++)
-        for (uint32_t bag = 0; bag < plan->slots[s].bags; bag++) {
-            psd_run uses;
-            if (!psd_plan_bag(plan, &plan->slots[s], bag, &uses)) {
-                blame(plan, s + 1);
-                return false;
-            }
-        }
-    return true;
+    psd_plan plan = *(const psd_plan *)context;
+    psd_plan_head head = {.offsets_32 = plan.head->offsets_32,
+                          .no_last_offset = plan.head->no_last_offset};
+    plan.head = &head; /* copies, which no store below can alias */
+    for (uint32_t s = psd_cpu_slot_of_bag(&plan, begin); plan.slots[s].first_bag < end; s++) {
+        const psd_plan_slot slot[2] = {plan.slots[s], plan.slots[s + 1]};
+        const uint32_t last = PSD_MIN((uint32_t)end, slot[1].first_bag);
+        bool good = true;
+        psd_run uses;
+        for (uint32_t bag = PSD_MAX((uint32_t)begin, slot->first_bag); bag < last; bag++)
+            good &= psd_plan_bag(&plan, slot, bag - slot->first_bag, &uses);
+        if (!good)
+            blame(context, s + 1);
+    }
 }
 
-static void gather(void *context, size_t begin, size_t end)
+/* A loop over a bag's uses would end in a mispredicted branch. So each bag marks its first use,
+ * over the marks of empty bags, and a use belongs to the latest mark. */
+PSD_VECTORISED static void gather(void *context, size_t begin, size_t end)
 {
-    const psd_plan plan = *(const psd_plan *)context;
+    const psd_grouping *grouping = context;
+    const psd_plan plan = *grouping->plan;
     const psd_plan_head head = *plan.head;
-    for (uint32_t s = 0; s < head.slot_count && plan.slots[s].first_bag < end; s++) {
+    uint32_t bag;
+    PSD_BISECT(bag, head.bag_count, plan.bag_starts[bag + 1] > begin);
+    const uint32_t first_bag = bag;
+    uint32_t marks[PSD_MOST_BLOCK_USES];
+    memset(marks, 0, (end - begin) * sizeof *marks);
+    while (plan.bag_starts[++bag] < end)
+        marks[plan.bag_starts[bag] - begin] = bag;
+
+    bag = first_bag;
+    for (uint32_t use = (uint32_t)begin, s = psd_cpu_slot_of_bag(&plan, bag); use < end; s++) {
         const psd_plan_slot slot = plan.slots[s];
-        uint32_t last = PSD_MIN((uint32_t)end, slot.first_bag + slot.bags);
-        for (uint32_t bag = PSD_MAX((uint32_t)begin, slot.first_bag); bag < last; bag++) {
-            psd_run uses = {plan.bag_starts[bag], plan.bag_starts[bag + 1]};
-            uint32_t source = s << head.bag_bits | (bag - slot.first_bag);
-            for (uint32_t use = uses.begin; use < uses.end; use++)
-                psd_plan_gather(&plan, &head, &slot, source, use);
-            if (slot.is_mean)
-                psd_plan_weigh_mean(&plan, uses);
+        const uint32_t to_source = (s << head.bag_bits) - slot.first_bag;
+        for (uint32_t last = PSD_MIN((uint32_t)end, plan.slots[s + 1].first_use); use < last;
+             use++) {
+            bag = PSD_MAX(bag, marks[use - begin]);
+            psd_plan_gather(&plan, &head, &slot, to_source + bag, use);
         }
     }
+    psd_group_block(grouping, begin, end);
 }
 
-static void clear_cells(void *context, size_t begin, size_t end)
-{
-    const psd_plan *plan = context;
-    memset((uint32_t *)plan->temporary + begin, 0, (end - begin) * sizeof(uint32_t));
-}
-
-/* Most repeats of a key are near each other. A small table that forgets on collision finds those
- * without a branch, and only the rest go to the shared set. */
-static void elect(void *context, size_t begin, size_t end)
+static void weigh_means(void *context, size_t begin, size_t end)
 {
     const psd_plan plan = *(const psd_plan *)context;
-    const psd_plan_head head = *plan.head;
-    const uint64_t *keys = plan.keys + begin;
-    uint32_t *leaders = plan.leaders + begin;
-    uint16_t recent[1 << RECENT_BITS] = {0};
-    uint16_t earlier[USE_GRAIN];
-    uint16_t firsts[USE_GRAIN + 1];
-    size_t count = 1;
-    firsts[0] = earlier[0] = 0;
-    for (size_t i = 1; i < end - begin; i++) {
-        uint16_t *seen = &recent[psd_key_hash(keys[i]) >> (64 - RECENT_BITS)];
-        uint16_t repeats = (uint16_t) - (keys[*seen] == keys[i]);
-        *seen = earlier[i] = (uint16_t)((*seen & repeats) | (i & ~repeats));
-        firsts[count] = (uint16_t)i;
-        count += !repeats;
+    const psd_plan_slot *slot = plan.slots + psd_cpu_slot_of_bag(&plan, begin);
+    for (size_t bag = begin; bag < end; bag++) {
+        while (slot[1].first_bag <= bag)
+            slot++;
+        if (slot->is_mean)
+            psd_plan_weigh_mean(&plan, (psd_run){plan.bag_starts[bag], plan.bag_starts[bag + 1]});
     }
-    const uint32_t *cells = plan.temporary;
-    PSD_STAGGER(n, 0, count, psd_prefetch_line(cells + psd_plan_home(&plan, keys[firsts[n]])),
-                leaders[firsts[n]] = psd_plan_elect(&plan, &head, (uint32_t)begin + firsts[n]))
-    for (size_t i = 0; i < end - begin; i++)
-        leaders[i] = leaders[earlier[i]];
-}
-
-/* A counting sort of the uses whose leaders lie in [begin, end). It reads all leaders to find
- * them, which is cheap: a key's uses mostly share a slot, so the test is predictable. */
-static void sort(void *context, size_t begin, size_t end)
-{
-    const psd_plan plan = *(const psd_plan *)context;
-    const uint32_t uses = plan.head->report.uses;
-    const uint32_t first = (uint32_t)begin;
-    const uint32_t span = (uint32_t)(end - begin);
-    memset(plan.runs + first, 0, span * sizeof *plan.runs);
-    uint32_t position = 0;
-    psd_run mine = {uses, 0};
-    for (uint32_t use = 0; use < uses; use++) {
-        uint32_t leader = plan.leaders[use];
-        position += leader < first;
-        if (leader - first < span) {
-            plan.runs[leader].end++;
-            mine = (psd_run){PSD_MIN(mine.begin, use), use + 1};
-        }
-    }
-    for (psd_run *run = plan.runs + first; run < plan.runs + end; run++) {
-        uint32_t count = run->end;
-        *run = (psd_run){position, position};
-        position += count;
-    }
-    for (uint32_t use = mine.begin; use < mine.end; use++) {
-        uint32_t leader = plan.leaders[use];
-        if (leader - first < span) {
-            uint32_t at = plan.runs[leader].end++;
-            plan.sorted_leaders[at] = leader;
-            plan.sorted_tags[at] = plan.tags[use];
-        }
-    }
-    for (; end == uses && position < uses; position++)
-        plan.sorted_leaders[position] = plan.shape.keys;
 }
 
 int psd_cpu_plan(psd_backend *backend, psd_planner *planner, const psd_plan *plan,
@@ -137,21 +91,21 @@ int psd_cpu_plan(psd_backend *backend, psd_planner *planner, const psd_plan *pla
     (void)after;
     (void)planned;
     psd_pool *pool = psd_cpu_pool(backend);
-    void *context = (void *)plan;
+    psd_plan_report *report = &plan->head->report;
     memcpy(plan->head, head, psd_plan_head_bytes(head->slot_count));
-    plan->head->report = (psd_plan_report){0};
+    *report = (psd_plan_report){0};
     measure(plan);
-    if (plan->head->report.fault || !check_bags(plan)) {
-        plan->head->report.uses = 0;
+    /* Faulty offsets could give two bags the same uses, so all are checked before any is read. */
+    if (!report->fault)
+        psd_pool_run(pool, head->bag_count, BAG_GRAIN, start_bags, (void *)plan);
+    if (report->fault) {
+        report->uses = 0;
         return 0;
     }
-    uint32_t uses = plan->head->report.uses;
-    psd_pool_run(pool, head->bag_count, BAG_GRAIN, gather, context);
-    psd_pool_run(pool, psd_plan_cells(plan->shape), 16 * (size_t)USE_GRAIN, clear_cells, context);
-    psd_pool_run(pool, uses, USE_GRAIN, elect, context);
-    if (plan->shape.traits & PSD_PLAN_SORTED) {
-        size_t share = psd_div_up(uses, psd_pool_threads(pool));
-        psd_pool_run(pool, uses, PSD_MAX(share, USES_PER_SORTER), sort, context);
-    }
+    psd_grouping grouping = psd_grouping_of(plan, psd_pool_threads(pool));
+    psd_pool_run(pool, report->uses, grouping.block_uses, gather, &grouping);
+    psd_group_finish(&grouping, pool);
+    if (plan->shape.traits & PSD_PLAN_MEANS)
+        psd_pool_run(pool, head->bag_count, BAG_GRAIN, weigh_means, (void *)plan);
     return 0;
 }

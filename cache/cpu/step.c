@@ -1,112 +1,60 @@
-/* step.c: pooling and the update, on the CPU. Both are sums of rows in a fixed order. */
-#include "cache/cpu/cpu.h"
+/* step.c: pooling and the update, on the CPU. Both are sums of rows in a fixed order.
+ *
+ * The addresses of the terms are worked out a window at a time. That keeps the loops that add them
+ * short, and lets those ask for memory well ahead. */
+#include "cache/cpu/group.h"
 
-#define BAG_GRAIN 256
-#define POSITION_GRAIN 2048
-#define ROWS_AHEAD 16
-#define MOST_TERMS 16
+#define TASKS_PER_THREAD 6
+#define LEAST_TASK_FLOATS 32768
+#define TERM_BYTES_AHEAD 16384 /* most terms are repeats, so this is further than for rows */
+#define ROW_BYTES_AHEAD 4096
+#define MOST_AHEAD 96
+#define WINDOW 1024
+#define MOST_AT_ONCE 4
+#define ZERO_TERM (WINDOW + MOST_AHEAD + MOST_AT_ONCE)
 #define LANES 8
-#define MOST_FIXED_WIDTH 32
+#define MOST_VECTORS 8
 
 typedef float lanes __attribute__((vector_size(LANES * sizeof(float)), aligned(4), may_alias));
 
-typedef struct term_list {
-    bool started;
-    uint32_t count;
-    const float *terms[MOST_TERMS];
-    float scales[MOST_TERMS];
-} term_list;
-
-/* A sum on its way into `out`. One of a FIXED width is kept in registers. The terms of any other
- * wait in a list, so that they can be added a block of columns at a time. Both give the same bits.
- */
-typedef struct adder {
-    float *out;
-    size_t width, vectors; /* the second is 0 unless the width is fixed */
-    lanes sums[MOST_FIXED_WIDTH / LANES];
-    term_list *list;
-} adder;
-
-PSD_INLINE void add_columns(const adder *a, size_t column, size_t vectors)
-{
-    const term_list *list = a->list;
-    lanes sums[LANES];
-    lanes *out = (lanes *)(a->out + column);
-    for (size_t v = 0; v < vectors; v++)
-        sums[v] = list->started ? out[v] : (lanes){0};
-    for (uint32_t t = 0; t < list->count; t++)
-        for (size_t v = 0; v < vectors; v++)
-            sums[v] += ((const lanes *)(list->terms[t] + column))[v] * list->scales[t];
-    for (size_t v = 0; v < vectors; v++)
-        out[v] = sums[v];
-}
-
-PSD_INLINE void adder_settle(adder *a)
-{
-    for (size_t v = 0; v < a->vectors; v++)
-        ((lanes *)a->out)[v] = a->sums[v];
-    if (a->vectors)
-        return;
-    term_list *list = a->list;
-    size_t column = 0;
-    for (; column + 8 * (size_t)LANES <= a->width; column += 8 * (size_t)LANES)
-        add_columns(a, column, 8);
-    for (; column + LANES <= a->width; column += LANES)
-        add_columns(a, column, 1);
-    for (; column < a->width; column++) {
-        float sum = list->started ? a->out[column] : 0;
-        for (uint32_t t = 0; t < list->count; t++)
-            sum += list->terms[t][column] * list->scales[t];
-        a->out[column] = sum;
-    }
-    list->started = true;
-    list->count = 0;
-}
-
-PSD_INLINE adder adder_of(float *out, uint32_t width, bool fixed, term_list *list)
-{
-    list->started = false;
-    list->count = 0;
-    return (adder){out, width, fixed ? width / LANES : 0, .list = list};
-}
-
-PSD_INLINE void adder_add(adder *a, const float *term, float scale)
-{
-    for (size_t v = 0; v < a->vectors; v++)
-        a->sums[v] += ((const lanes *)term)[v] * scale;
-    if (a->vectors)
-        return;
-    if (a->list->count == MOST_TERMS)
-        adder_settle(a);
-    a->list->terms[a->list->count] = term;
-    a->list->scales[a->list->count++] = scale;
-}
-
-/* Calls loop(..., width, fixed). For a narrow row, a loop's set-up would cost more than its work.
- */
-#define WITH_WIDTH(width, loop, ...)                                                               \
-    ((width) == 8    ? loop(__VA_ARGS__, 8, true)                                                  \
-     : (width) == 16 ? loop(__VA_ARGS__, 16, true)                                                 \
-     : (width) == 32 ? loop(__VA_ARGS__, 32, true)                                                 \
-                     : loop(__VA_ARGS__, width, false))
+static float zeros[3 * PSD_MAX_WIDTH + 2]; /* never written; also a row that does not exist */
 
 typedef struct job {
     psd_plan plan;
     psd_tier tier;
     const psd_port *ports;
-    uint32_t uses, bag_bits;
+    uint32_t distinct, bag_bits;
+    uint32_t terms_ahead, rows_ahead;
     bool existing_only;
     const psd_rule *rule;
     uint64_t *skipped;
 } job;
 
+/* What is known when a loop is compiled. */
+typedef struct form {
+    bool of_gradients; /* by sorted position; or else the terms are rows, by use */
+    bool fixed;        /* the width is known too */
+    uint32_t width;
+} form;
+
+typedef struct window {
+    psd_run held;   /* it has further terms, only to prefetch */
+    uint32_t limit; /* the end of the task's terms */
+    size_t ahead;
+    const float *terms[ZERO_TERM + 1];
+    float scales[ZERO_TERM + 1];
+} window;
+
 static job job_of(const psd_pass *pass)
 {
+    const uint32_t bytes = pass->tier->layout.width * (uint32_t)sizeof(float);
     return (job){.plan = *pass->plan,
                  .tier = *pass->tier,
                  .ports = pass->ports,
-                 .uses = pass->head->report.uses,
-                 .bag_bits = pass->head->bag_bits};
+                 .distinct = pass->head->report.distinct,
+                 .bag_bits = pass->head->bag_bits,
+                 .terms_ahead = PSD_MIN(TERM_BYTES_AHEAD / bytes, MOST_AHEAD),
+                 .rows_ahead = PSD_MIN(ROW_BYTES_AHEAD / pass->tier->stride + 1, PSD_CPU_AHEAD)};
 }
 
 PSD_INLINE float *row_of(const job *j, uint32_t leader)
@@ -114,112 +62,249 @@ PSD_INLINE float *row_of(const job *j, uint32_t leader)
     return (float *)psd_tier_row(&j->tier, j->plan.places[leader]);
 }
 
-PSD_INLINE float *port_row(const job *j, uint32_t source)
+PSD_INLINE float *port_row(const psd_port *port, uint32_t bag)
 {
-    const psd_port *port = &j->ports[source >> j->bag_bits];
-    return port->data + (size_t)(source & ((1U << j->bag_bits) - 1)) * port->stride;
+    return port->data + (size_t)bag * port->stride;
 }
 
-PSD_INLINE void pool_bag(const job *j, uint32_t bag, float *out, uint32_t width, bool fixed)
+PSD_INLINE void list_gradients(const job *j, window *w, uint32_t count)
+{
+    for (uint32_t i = 0, first = w->held.begin; i < count; i++) {
+        uint32_t source = psd_plan_source_at(&j->plan, first + i, &w->scales[i]);
+        w->terms[i] =
+            port_row(&j->ports[source >> j->bag_bits], source & ((1U << j->bag_bits) - 1));
+    }
+}
+
+PSD_INLINE void zero_if_absent(const job *j, window *w, size_t i)
+{
+    const bool exists = psd_row_tail_of(j->tier.layout, w->terms[i])->flags & PSD_ROW_EXISTS;
+    w->terms[i] = exists ? w->terms[i] : zeros;
+    w->scales[i] = exists ? w->scales[i] : 1;
+}
+
+PSD_INLINE void list_rows(const job *j, window *w, uint32_t count)
 {
     const psd_plan *plan = &j->plan;
-    term_list list;
-    adder a = adder_of(out, width, fixed, &list);
-    for (uint32_t use = plan->bag_starts[bag], end = plan->bag_starts[bag + 1]; use < end; use++) {
-        uint32_t soon = plan->leaders[PSD_MIN(use + ROWS_AHEAD, j->uses - 1)];
-        if (soon != plan->shape.keys)
-            psd_prefetch_bytes(row_of(j, soon), width * sizeof(float));
-        if (plan->leaders[use] == plan->shape.keys)
-            continue;
-        const float *row = row_of(j, plan->leaders[use]);
-        if (!j->existing_only || psd_row_tail_of(j->tier.layout, row)->flags & PSD_ROW_EXISTS)
-            adder_add(&a, row, plan->scales ? plan->scales[use] : 1);
+    for (uint32_t i = 0, first = w->held.begin; i < count; i++) {
+        const uint32_t leader = plan->leaders[first + i];
+        const bool padding = leader == plan->shape.keys;
+        w->terms[i] = padding ? zeros : row_of(j, leader);
+        w->scales[i] = padding || !plan->scales ? 1 : plan->scales[first + i];
     }
-    adder_settle(&a);
+    if (j->existing_only)
+        PSD_STAGGER(i, 0, count, psd_prefetch_line(psd_row_tail_of(j->tier.layout, w->terms[i])),
+                    zero_if_absent(j, w, i))
 }
 
-PSD_INLINE void pool_loop(const job j, size_t begin, size_t end, uint32_t width, bool fixed)
+PSD_INLINE void window_advance(const job *j, window *w, form f)
 {
-    const psd_plan_slot *slot = j.plan.slots;
-    for (uint32_t bag = (uint32_t)begin; bag < end; bag++) {
-        while (slot[1].first_bag <= bag)
-            slot++;
-        const psd_port *port = &j.ports[slot - j.plan.slots];
-        float *out = port->data + (size_t)(bag - slot->first_bag) * port->stride;
-        if (bag + ROWS_AHEAD / 2 < slot[1].first_bag)
-            psd_prefetch_bytes(out + ROWS_AHEAD / 2 * (size_t)port->stride, width * sizeof(float));
-        pool_bag(&j, bag, out, width, fixed);
+    const uint32_t first = w->held.end;
+    const uint32_t count = PSD_MIN(WINDOW + j->terms_ahead, w->limit - first);
+    w->held = (psd_run){first, first + PSD_MIN(count, WINDOW)};
+    if (f.of_gradients)
+        list_gradients(j, w, count);
+    else
+        list_rows(j, w, count);
+    for (uint32_t i = count; i < PSD_MIN(count, WINDOW) + j->terms_ahead + MOST_AT_ONCE; i++)
+        w->terms[i] = zeros;
+    const uint32_t *list = f.of_gradients ? j->plan.sorted_tags : j->plan.leaders;
+    for (uint32_t soon = first + count; soon < PSD_MIN(first + 2 * count, w->limit);
+         soon += PSD_CACHE_LINE / sizeof *list)
+        psd_prefetch_line(list + soon);
+}
+
+PSD_INLINE void window_open(const job *j, window *w, psd_run terms, form f)
+{
+    w->held = (psd_run){terms.begin, terms.begin};
+    w->limit = terms.end;
+    w->ahead = j->terms_ahead;
+    w->terms[ZERO_TERM] = zeros;
+    w->scales[ZERO_TERM] = 0;
+    window_advance(j, w, f);
+    for (size_t i = 0; i < w->ahead; i++)
+        psd_prefetch_bytes(w->terms[i], f.width * sizeof(float));
+}
+
+/* The narrowest rows are added several at once, padded with zeros: most sums are short, and a
+ * mispredicted end of the loop would cost more than those. */
+PSD_INLINE void add_vectors(const window *w, psd_run terms, form f, size_t column, size_t vectors,
+                            const float *start, lanes *sums)
+{
+    const uint32_t at_once = f.fixed && f.width <= 2 * LANES ? MOST_AT_ONCE : 1;
+#pragma GCC unroll 8
+    for (size_t v = 0; v < vectors; v++)
+        sums[v] = ((const lanes *)(start + column))[v];
+    do {
+#pragma GCC unroll 4
+        for (uint32_t k = 0; k < at_once; k++, terms.begin++) {
+            const uint32_t t = terms.begin < terms.end ? terms.begin : ZERO_TERM;
+            psd_prefetch_bytes(w->terms[terms.begin + w->ahead] + column, vectors * sizeof(lanes));
+#pragma GCC unroll 8
+            for (size_t v = 0; v < vectors; v++)
+                sums[v] += ((const lanes *)(w->terms[t] + column))[v] * w->scales[t];
+        }
+    } while (terms.begin < terms.end);
+}
+
+/* Takes as many blocks of so many vectors as fit, and returns the column after them. */
+PSD_INLINE size_t add_blocks(const window *w, psd_run terms, form f, size_t column, size_t vectors,
+                             const float *start, float *out)
+{
+    for (; column + vectors * LANES <= f.width; column += vectors * LANES) {
+        lanes sums[MOST_VECTORS];
+        add_vectors(w, terms, f, column, vectors, start, sums);
+#pragma GCC unroll 8
+        for (size_t v = 0; v < vectors; v++)
+            ((lanes *)(out + column))[v] = sums[v];
+    }
+    return column;
+}
+
+/* out = start + these of the window's terms. The two may be the same. */
+PSD_INLINE void add_terms(const window *w, psd_run terms, form f, const float *start, float *out)
+{
+    if (f.fixed) {
+        add_blocks(w, terms, f, 0, f.width / LANES, start, out);
+    } else if (f.width >= LANES) {
+        lanes last = {0}; /* which overlaps the whole vectors */
+        if (f.width % LANES)
+            add_vectors(w, terms, f, f.width - LANES, 1, start, &last);
+        size_t column = add_blocks(w, terms, f, 0, MOST_VECTORS, start, out);
+        column = add_blocks(w, terms, f, column, 2, start, out);
+        add_blocks(w, terms, f, column, 1, start, out);
+        if (f.width % LANES)
+            *(lanes *)(out + f.width - LANES) = last;
+    } else {
+        for (uint32_t t = terms.begin; t < terms.end; t++)
+            psd_prefetch_bytes(w->terms[t + w->ahead], f.width * sizeof(float));
+        for (size_t column = 0; column < f.width; column++) {
+            float sum = start[column];
+            for (uint32_t t = terms.begin; t < terms.end; t++)
+                sum += w->terms[t][column] * w->scales[t];
+            out[column] = sum;
+        }
+    }
+}
+
+/* Each call's terms follow the last one's. */
+PSD_INLINE void sum_terms(const job *j, window *w, psd_run terms, form f, float *out)
+{
+    const float *start = zeros;
+    for (; __builtin_expect(terms.end > w->held.end, 0); start = out) {
+        add_terms(w, (psd_run){terms.begin - w->held.begin, WINDOW}, f, start, out);
+        terms.begin = w->held.end;
+        window_advance(j, w, f);
+    }
+    add_terms(w, (psd_run){terms.begin - w->held.begin, terms.end - w->held.begin}, f, start, out);
+}
+
+/* For a narrow row, the set-up of loops over its columns would cost more than their work. */
+#define WITH_WIDTH(loop, j, begin, end, of_gradients)                                              \
+    switch ((j)->tier.layout.width) {                                                              \
+    case 8:                                                                                        \
+        loop(*(j), begin, end, (form){of_gradients, true, 8});                                     \
+        break;                                                                                     \
+    case 16:                                                                                       \
+        loop(*(j), begin, end, (form){of_gradients, true, 16});                                    \
+        break;                                                                                     \
+    case 32:                                                                                       \
+        loop(*(j), begin, end, (form){of_gradients, true, 32});                                    \
+        break;                                                                                     \
+    default:                                                                                       \
+        loop(*(j), begin, end, (form){of_gradients, false, (j)->tier.layout.width});               \
+    }
+
+/* The work is a list of `rows`: each sum's terms, and then its result. A task takes the sums that
+ * start in its part of that. */
+static void run_tasks(psd_backend *backend, size_t rows, psd_loop_body *body, job *j)
+{
+    psd_pool *pool = psd_cpu_pool(backend);
+    size_t share = psd_div_up(rows, TASKS_PER_THREAD * (size_t)psd_pool_threads(pool));
+    size_t least = PSD_MIN(LEAST_TASK_FLOATS / j->tier.layout.width, WINDOW);
+    psd_pool_run(pool, rows, PSD_MAX(share, least), body, j);
+}
+
+PSD_INLINE void pool_loop(const job j, size_t begin, size_t end, form f)
+{
+    const uint32_t *starts = j.plan.bag_starts;
+    uint32_t bag;
+    uint32_t last;
+    PSD_BISECT(bag, j.plan.head->bag_count, starts[bag] + bag >= begin);
+    PSD_BISECT(last, j.plan.head->bag_count, starts[last] + last >= end);
+    window w;
+    window_open(&j, &w, (psd_run){starts[bag], starts[last]}, f);
+    for (uint32_t s = psd_cpu_slot_of_bag(&j.plan, bag); bag < last; s++) {
+        const psd_port port = j.ports[s];
+        const uint32_t first = j.plan.slots[s].first_bag;
+        const uint32_t stop = PSD_MIN(last, j.plan.slots[s + 1].first_bag);
+        for (; bag < stop; bag++) {
+            psd_prefetch_bytes(port_row(&port, PSD_MIN(bag + j.rows_ahead, stop - 1) - first),
+                               f.width * sizeof(float));
+            sum_terms(&j, &w, (psd_run){starts[bag], starts[bag + 1]}, f,
+                      port_row(&port, bag - first));
+        }
     }
 }
 
 PSD_VECTORISED static void pool_bags(void *context, size_t begin, size_t end)
 {
     const job *j = context;
-    WITH_WIDTH(j->tier.layout.width, pool_loop, *j, begin, end);
+    WITH_WIDTH(pool_loop, j, begin, end, false);
 }
 
 int psd_cpu_pool_rows(psd_backend *backend, const psd_pass *pass, bool existing_only)
 {
     job j = job_of(pass);
     j.existing_only = existing_only;
-    psd_pool_run(psd_cpu_pool(backend), pass->head->bag_count, BAG_GRAIN, pool_bags, &j);
+    run_tasks(backend, (size_t)pass->head->report.uses + pass->head->bag_count, pool_bags, &j);
     return 0;
 }
 
-PSD_INLINE void prefetch_position(const job *j, uint32_t position, uint32_t width, bool fixed)
+PSD_INLINE void sum_run(const job *j, window *w, psd_run run, form f, float *sum, float *part)
 {
-    const uint32_t *leaders = j->plan.sorted_leaders;
-    if (position >= j->uses || leaders[position] == j->plan.shape.keys)
+    if (__builtin_expect(run.end - run.begin <= 1U << psd_least_piece_bits(f.width), 1)) {
+        sum_terms(j, w, run, f, sum);
         return;
-    float scale;
-    psd_prefetch_bytes(port_row(j, psd_plan_source_at(&j->plan, position, &scale)),
-                       width * sizeof(float));
-    if (fixed || leaders[position] != leaders[position - 1]) /* a test costs more than a line */
-        psd_prefetch_bytes(row_of(j, leaders[position]), j->tier.stride);
-}
-
-PSD_INLINE void sum_run(const job *j, psd_run run, float *sum, float *part, uint32_t width,
-                        bool fixed)
-{
-    const uint32_t bits = psd_piece_bits(width, run.end - run.begin);
+    }
+    const uint32_t bits = psd_piece_bits(f.width, run.end - run.begin);
+    memset(sum, 0, f.width * sizeof *sum);
     for (psd_run piece = {run.begin, run.begin}; piece.end < run.end;) {
         piece = psd_piece_at(run, bits, piece.end);
-        term_list list;
-        adder a = adder_of(piece.begin == run.begin ? sum : part, width, fixed, &list);
-        for (uint32_t position = piece.begin; position < piece.end; position++) {
-            prefetch_position(j, position + ROWS_AHEAD, width, fixed);
-            float scale;
-            const float *gradient = port_row(j, psd_plan_source_at(&j->plan, position, &scale));
-            adder_add(&a, gradient, scale);
-        }
-        adder_settle(&a);
-        for (uint32_t column = 0; piece.begin != run.begin && column < width; column++)
+        sum_terms(j, w, piece, f, part);
+        for (uint32_t column = 0; column < f.width; column++)
             sum[column] += part[column];
     }
 }
 
-/* Takes the runs that start among these sorted positions. */
-PSD_INLINE void update_loop(const job j, size_t begin, size_t end, uint32_t width, bool fixed)
+PSD_INLINE void update_loop(const job j, size_t begin, size_t end, form f)
 {
+    const psd_run *runs = j.plan.runs;
+    uint32_t leader;
+    uint32_t last;
+    PSD_BISECT(leader, j.distinct, runs[leader].begin + leader >= begin);
+    PSD_BISECT(last, j.distinct, runs[last].begin + last >= end);
+    if (leader == last)
+        return;
+    for (uint32_t soon = leader; soon < PSD_MIN(leader + j.rows_ahead, last); soon++)
+        psd_prefetch_bytes(row_of(&j, soon), j.tier.stride);
+    window w;
+    window_open(&j, &w, (psd_run){runs[leader].begin, runs[last - 1].end}, f);
     psd_rule rule = *j.rule;
-    rule.width = width;
+    rule.width = f.width;
+    const uint64_t *keys = psd_group_keys(&j.plan);
     float sum[PSD_MAX_WIDTH] __attribute__((aligned(PSD_CACHE_LINE)));
     float part[PSD_MAX_WIDTH] __attribute__((aligned(PSD_CACHE_LINE)));
-    for (uint32_t position = (uint32_t)begin; position < end;) {
-        uint32_t leader = j.plan.sorted_leaders[position];
-        if (leader == j.plan.shape.keys)
-            return;
-        psd_run run = j.plan.runs[leader];
-        position = run.end;
-        if (run.begin < begin)
-            continue;
-        sum_run(&j, run, sum, part, width, fixed);
+    for (; leader < last; leader++) {
+        psd_prefetch_bytes(row_of(&j, PSD_MIN(leader + j.rows_ahead, last - 1)), j.tier.stride);
+        const psd_run run = runs[leader];
+        sum_run(&j, &w, run, f, sum, part);
         psd_sums sums = {.uses = run.end - run.begin};
         if (psd_needs_slot(rule.kind)) {
             float scale;
             uint32_t source = psd_plan_source_at(&j.plan, run.begin, &scale);
             sums.slot_id = j.ports[source >> j.bag_bits].slot_id;
-            sums.key = j.plan.keys[leader];
+            sums.key = keys[leader];
         }
         if (!psd_rule_apply(&rule, &sums, sum, row_of(&j, leader)))
             __atomic_fetch_add(j.skipped, 1, __ATOMIC_RELAXED);
@@ -229,7 +314,7 @@ PSD_INLINE void update_loop(const job j, size_t begin, size_t end, uint32_t widt
 PSD_VECTORISED static void update_runs(void *context, size_t begin, size_t end)
 {
     const job *j = context;
-    WITH_WIDTH(j->rule->width, update_loop, *j, begin, end);
+    WITH_WIDTH(update_loop, j, begin, end, true);
 }
 
 int psd_cpu_update(psd_backend *backend, const psd_pass *pass, const psd_rule *rule,
@@ -238,6 +323,6 @@ int psd_cpu_update(psd_backend *backend, const psd_pass *pass, const psd_rule *r
     job j = job_of(pass);
     j.rule = rule;
     j.skipped = skipped;
-    psd_pool_run(psd_cpu_pool(backend), j.uses, POSITION_GRAIN, update_runs, &j);
+    run_tasks(backend, (size_t)pass->head->report.uses + j.distinct, update_runs, &j);
     return 0;
 }
