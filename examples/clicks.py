@@ -3,11 +3,11 @@
 import csv
 import gzip
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from psd.torch import KeyedJaggedTensor
 COUNTS = 13
 FEATURES = [f"C{number}" for number in range(1, 27)]
 CELLS = 1 + COUNTS + len(FEATURES)
+DIGITS = np.array(["0123456789abcdef".find(chr(byte).lower()) % 256 for byte in range(256)], "u1")
 
 # The shape of MLPerf's multi-hot Criteo data, with at most 10 million ids in a feature.
 # fmt: off
@@ -63,54 +64,82 @@ def _check_header(place: str, cells: list[str]) -> None:
         raise ValueError(f"{place}: the columns must be a label, I1 to I13 and C1 to C26")
 
 
-def _records(path: Path) -> Iterator[tuple[str, list[str]]]:
-    """Each sample's place and cells, without any title, header, empty rows or id column."""
+Line = tuple[Path, int, str, Callable[[str], list[str]]]  # file, number, text, and how to split it
+
+
+def _lines(path: Path) -> Iterator[Line]:
+    """The samples, without any title, header or empty rows. Splitting drops an id column."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
+    with opener(path, "rt", encoding="utf-8-sig") as file:
         head = list(itertools.islice(file, 1000))
         separator = max("\t,;|", key="".join(head).count)
         rows = csv.reader(head, delimiter=separator)
         first = int(any("".join(cells[CELLS:]).strip() for cells in rows))
-        reader = csv.reader(itertools.chain(head, file), delimiter=separator)
+
+        def split(text: str) -> list[str]:
+            return [cell.strip() for cell in next(csv.reader([text], delimiter=separator))[first:]]
+
         started = False
-        for record in reader:
-            cells = [cell.strip() for cell in record[first:]]
-            started = started or any(map(_is_number, cells))
+        for number, text in enumerate(itertools.chain(head, file), 1):
+            started = started or any(map(_is_number, split(text)))
             if not started:
-                _check_header(f"{path}:{reader.line_num}", cells)
-            elif any(cells):
-                yield f"{path}:{reader.line_num}", cells
+                _check_header(f"{path}:{number}", split(text))
+            elif (text[0].isdigit() and not first) or any(split(text)):
+                yield path, number, text, split
         if not started:
             raise ValueError(f"{path} has no samples")
 
 
-def _parse(records: Sequence[tuple[str, list[str]]], total: int) -> Batch:
-    labels, counts = [], []
-    ids: list[list[int]] = [[] for _ in FEATURES]
-    lengths: list[list[int]] = [[] for _ in FEATURES]
-    for place, cells in records:
-        try:
-            if any(cells[CELLS:]) or not cells[0] or _whole(cells[0]) not in (0, 1):
-                raise ValueError(f"expected a 0 or 1, {COUNTS} counts and 26 hex strings")
-            cells = cells + [""] * (CELLS - len(cells))
-            labels.append(float(cells[0]))
-            for cell in cells[1 : 1 + COUNTS]:
-                counts.append(math.log1p(max(_whole(cell or "0"), 0)))
-            for feature, cell in enumerate(cells[1 + COUNTS : CELLS]):
-                lengths[feature].append(1 if cell else 0)
-                if cell:
-                    ids[feature].append(
-                        int.from_bytes(int(cell, 16).to_bytes(8, "big"), "big", signed=True)
-                    )
-        except (ValueError, OverflowError) as error:
-            raise ValueError(f"{place}: {error}") from None
-    values = torch.tensor(list(itertools.chain(*ids)), dtype=torch.int64)
-    features = KeyedJaggedTensor(FEATURES, values, lengths=torch.tensor(lengths, dtype=torch.int64))
-    return Batch(torch.tensor(counts).view(-1, COUNTS), features, torch.tensor(labels), total)
+def _tidy(path: Path, number: int, text: str, split: Callable[[str], list[str]]) -> str:
+    """The line as Criteo would have written it."""
+    cells = split(text)
+    cells += [""] * (CELLS - len(cells))
+    try:
+        if any(cells[CELLS:]) or not cells[0] or _whole(cells[0]) not in (0, 1):
+            raise ValueError(f"expected a 0 or 1, {COUNTS} counts and 26 hex strings")
+        numbers = [str(max(_whole(cell or "0"), 0)) for cell in cells[: 1 + COUNTS]]
+        ids = [cell and format(int(cell, 16), "x") for cell in cells[1 + COUNTS : CELLS]]
+        if any(len(cell) > 16 or cell.startswith("-") for cell in numbers + ids):
+            raise ValueError("a cell has more than 16 digits, or an id is negative")
+    except ValueError as error:
+        raise ValueError(f"{path}:{number}: {error}") from None
+    return "\t".join(numbers + ids) + "\n"
+
+
+def _parse(texts: Sequence[str], total: int) -> Batch | None:
+    """Reads all cells at once, a digit at a time. None unless the lines are as Criteo's."""
+    data = np.frombuffer("".join(texts).encode(), np.uint8)
+    stops = np.flatnonzero((data == ord("\t")) | (data == ord("\n")))
+    if len(stops) != CELLS * len(texts) or (data[stops[CELLS - 1 :: CELLS]] != ord("\n")).any():
+        return None
+    lengths, ends = np.diff(stops, prepend=-1).reshape(-1, CELLS) - 1, stops.reshape(-1, CELLS)
+    is_number = np.arange(CELLS) <= COUNTS
+    negative = (data[ends - lengths] == ord("-")) & (lengths > 1) & is_number
+    lengths -= negative
+    if lengths.max(initial=0) > 16:
+        return None
+    bases, values = np.where(is_number, 10, 16).astype(np.uint8), np.zeros(ends.shape, np.uint64)
+    for place in range(lengths.max(initial=0), 0, -1):
+        digits = DIGITS.take(data.take(ends - place)) * (lengths >= place)
+        if (digits >= bases).any():
+            return None
+        values = values * bases + digits
+    if ((lengths[:, 0] == 0) | negative[:, 0] | (values[:, 0] > 1)).any():
+        return None
+
+    numbers = torch.from_numpy((values * ~negative)[:, is_number].astype(np.float32))
+    present = lengths[:, ~is_number].T > 0
+    ids = torch.from_numpy(values[:, ~is_number].T[present].view(np.int64))
+    features = KeyedJaggedTensor(FEATURES, ids, lengths=torch.from_numpy(present))
+    return Batch(numbers[:, 1:].log1p(), features, numbers[:, 0], total)
 
 
 def read(paths: Sequence[Path], size: int, skip: int, rank: int, ranks: int) -> Iterator[Batch]:
     """This rank's share of each batch, after `skip` batches. The last share may be empty."""
-    records = itertools.islice(itertools.chain(*map(_records, paths)), skip * size * ranks, None)
-    while joined := list(itertools.islice(records, size * ranks)):
-        yield _parse(joined[rank::ranks], len(joined))
+    lines = itertools.islice(itertools.chain(*map(_lines, paths)), skip * size * ranks, None)
+    while joined := list(itertools.islice(lines, size * ranks)):
+        share = joined[rank::ranks]
+        batch = _parse([text for _, _, text, _ in share], len(joined))
+        batch = batch or _parse([_tidy(*line) for line in share], len(joined))
+        assert batch
+        yield batch
