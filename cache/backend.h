@@ -72,7 +72,8 @@ typedef struct psd_backend_ops {
     void (*event_close)(psd_backend *, psd_event *);
     int (*record)(psd_backend *, psd_event *, psd_stream);
     int (*follow)(psd_backend *, psd_stream, psd_event *);
-    int (*done)(psd_backend *, psd_event *); /* 1 if so */
+    int (*done)(psd_backend *, psd_event *);          /* 1 if so */
+    uint64_t (*stream_id)(psd_backend *, psd_stream); /* never used again for another; or 0 */
     uint64_t (*elapsed_ns)(psd_backend *, psd_event *from, psd_event *to);
 
     /* Builds a plan from `head`, on a stream of the planner's, between two events. */

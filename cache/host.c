@@ -4,11 +4,11 @@
  * The index takes erasures and insertions in separate passes. The insertions come last, and run in
  * the background while the device works on the next ticket. */
 #include "cache/cpu/cpu.h"
+#include "cache/cpu/search.h"
 #include "cache/state.h"
 #include "core/system.h"
 
 #define LEAST_GRAIN 96
-#define MOST_GRAIN 1024
 
 /* Even a small trip is worth sharing: each of its visits takes as long as a hand-over. */
 static psd_loop *begin(psd_cache_table *table, psd_shuttle *s, size_t count, psd_loop_body *body)
@@ -17,7 +17,8 @@ static psd_loop *begin(psd_cache_table *table, psd_shuttle *s, size_t count, psd
     size_t share = psd_div_up(count, psd_pool_threads(pool));
     s->host = table->levels[PSD_HOST].tier;
     s->device_fade = table->levels[PSD_DEVICE].tier.fade;
-    return psd_pool_begin(pool, count, PSD_MIN(PSD_MAX(share, LEAST_GRAIN), MOST_GRAIN), body, s);
+    return psd_pool_begin(pool, count, PSD_MIN(PSD_MAX(share, LEAST_GRAIN), PSD_CPU_BATCH), body,
+                          s);
 }
 
 static void run(psd_cache_table *table, psd_shuttle *s, size_t count, psd_loop_body *body)
@@ -38,9 +39,8 @@ PSD_INLINE void lodge(const psd_shuttle *s, size_t i, uint32_t place)
 
 /* Another thread may be lodging a victim in a stranger's entry, whose halves could then spell this
  * key. That thread has erased the tag first. */
-PSD_INLINE uint32_t unlink_key(const psd_tier *tier, uint64_t key)
+PSD_INLINE uint32_t unlink_key(const psd_tier *tier, psd_search search, uint64_t key)
 {
-    psd_search search = psd_search_start(tier->index, psd_key_hash(key));
     while (psd_search_next(tier->index, &search)) {
         const psd_entry *entry = &tier->entries[psd_search_place(&search)];
         if (__atomic_load_n(&entry->key_low, __ATOMIC_ACQUIRE) == (uint32_t)key &&
@@ -54,9 +54,9 @@ PSD_INLINE uint32_t unlink_key(const psd_tier *tier, uint64_t key)
 }
 
 /* False if the host cache lacks the key. */
-PSD_INLINE bool take_one(const psd_shuttle *s, size_t i)
+PSD_INLINE bool take_one(const psd_shuttle *s, size_t i, psd_search search)
 {
-    uint32_t place = unlink_key(&s->host, s->device.keys[i]);
+    uint32_t place = unlink_key(&s->host, search, s->device.keys[i]);
     uint32_t mark = place == PSD_NO_PLACE ? 0 : s->host.entries[place].mark;
     s->moves[i] = (psd_move){s->device.places[i], place, PSD_NO_PLACE};
     s->uses[i] = (uint8_t)psd_uses_after(mark, psd_mark_age(&s->host, mark), s->device_fade);
@@ -69,10 +69,14 @@ static void take(void *context, size_t begin, size_t end)
 {
     psd_shuttle *lists = context;
     const psd_shuttle *s = lists;
-    uint32_t absent[MOST_GRAIN];
+    psd_search searches[PSD_CPU_BATCH];
+    psd_cpu_search(&s->host, s->device.keys + begin, end - begin, searches);
+    uint32_t absent[PSD_CPU_BATCH];
     uint32_t count = 0;
-    PSD_SEARCH_EACH(i, begin, end, &s->host, s->device.keys[i],
-                    (absent[count] = (uint32_t)i, count += !take_one(s, i)))
+    for (size_t i = begin; i < end; i++) {
+        absent[count] = (uint32_t)i;
+        count += !take_one(s, i, searches[i - begin]);
+    }
     if (!count)
         return;
     const uint32_t first = psd_atomic_add(&lists->fetched.count, count);
@@ -100,7 +104,7 @@ void psd_host_take(psd_cache_table *table, psd_shuttle *s)
 static void list_changed(void *context, size_t begin, size_t end)
 {
     psd_shuttle *s = context;
-    uint32_t changed[MOST_GRAIN];
+    uint32_t changed[PSD_CPU_BATCH];
     uint32_t count = 0;
     PSD_STAGGER(i, begin, end, psd_prefetch_line(psd_tier_flags(&s->host, s->host_places[i])),
                 (changed[count] = (uint32_t)i,
@@ -136,11 +140,16 @@ static int find_places(psd_cache_table *table, psd_shuttle *s, uint32_t *evictio
 static void rehouse(void *context, size_t begin, size_t end)
 {
     const psd_shuttle *s = context;
-    PSD_STAGGER(i, begin, end,
-                (psd_prefetch_key(&s->host, psd_entry_key(s->host_evicted[i])),
-                 psd_prefetch_line(&s->host.entries[s->host_places[i]])),
-                (psd_tier_unlink(&s->host, s->host_evicted[i], s->host_places[i]),
-                 lodge(s, s->homeless[i], s->host_places[i])))
+    uint64_t keys[PSD_CPU_BATCH] = {0};
+    psd_search searches[PSD_CPU_BATCH];
+    for (size_t i = begin; i < end; i++)
+        keys[i - begin] = psd_entry_key(s->host_evicted[i]);
+    psd_cpu_search(&s->host, keys, end - begin, searches);
+    for (size_t i = begin; i < end; i++) {
+        if (psd_mark_uses(s->host_evicted[i].mark))
+            psd_search_erase_place(s->host.index, searches[i - begin], s->host_places[i]);
+        lodge(s, s->homeless[i], s->host_places[i]);
+    }
 }
 
 /* Completes the moves of the keys that were found, and lists the others. */
@@ -184,17 +193,14 @@ int psd_host_fetch(psd_cache_table *table, psd_shuttle *s)
     return 0;
 }
 
-PSD_INLINE void link_victim(const psd_shuttle *s, size_t i)
-{
-    if (s->moves[i].out != PSD_NO_PLACE)
-        psd_tier_link(&s->host, s->evicted[i], s->moves[i].out);
-}
-
 static void put(void *context, size_t begin, size_t end)
 {
     const psd_shuttle *s = context;
-    PSD_STAGGER(i, begin, end, psd_prefetch_key(&s->host, psd_entry_key(s->evicted[i])),
-                link_victim(s, i))
+    psd_links links;
+    links.count = 0;
+    for (size_t i = begin; i < end; i++)
+        psd_links_add(&links, s->evicted[i], s->moves[i].out);
+    psd_cpu_link(&s->host, &links);
 }
 
 /* Starts to enter the victims into the index. */

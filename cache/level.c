@@ -7,6 +7,10 @@
 #define TURNOVERS_PER_HALF_LIFE 8
 #define EVICTION_RATE_TICKS 16
 
+/* Until a level is full, a sample of the later ticks is enough to learn its hot rows. */
+#define FIRST_TICKS 16
+#define TICKS_PER_SAMPLE 8
+
 /* Victims are the worst of a sample, this many times their number. The CPU's is smaller. */
 #define DEVICE_SAMPLE 16
 #define HOST_SAMPLE 8
@@ -126,6 +130,8 @@ void psd_level_tick(psd_level *level)
 {
     float turnover = (float)PSD_MAX(level->tier.capacity, 1);
     level->tier.now = (uint32_t)++level->clock;
+    level->tier.touches = level->has_filled || level->clock <= FIRST_TICKS ||
+                          psd_key_hash(level->clock) % TICKS_PER_SAMPLE == 0;
     level->tier.fade = PSD_MIN(level->evictions_per_tick / turnover, 1) / TURNOVERS_PER_HALF_LIFE;
     level->evictions_per_tick -= level->evictions_per_tick / EVICTION_RATE_TICKS;
     if (level->evictions_per_tick < 1e-6F)

@@ -66,7 +66,7 @@ static int probe(psd_cache_ticket *ticket)
     psd_level *level = &table->levels[PSD_DEVICE];
     uint64_t start = psd_now_ns();
     psd_level_tick(level);
-    ticket->stamp = level->clock;
+    ticket->stamp = level->tier.touches ? level->clock : 0;
     PSD_TRY(PSD_CALL(backend, follow, backend->index_stream, ticket->indexed));
     PSD_TRY(
         PSD_CALL(backend, probe, &level->tier, &ticket->workspace->plan, &cache->results->report));
@@ -129,6 +129,7 @@ static int place_locked(psd_cache_ticket *ticket, psd_effort effort)
     cache->busy = false;
     cache->placing = NULL;
     ticket->placed = rc == 0;
+    ticket->awaited = false;
     return rc;
 }
 

@@ -3,7 +3,7 @@
 #include "cache/footprint.h"
 #include "cache/state.h"
 
-#define MOST_BYTES ((size_t)80 << 20)
+#define MOST_BYTES ((size_t)128 << 20)
 #define BUDGET_SHARE 4 /* all of them take at most a quarter of the host budget */
 
 size_t psd_footprint_staging(uint64_t host_budget_bytes)

@@ -45,6 +45,7 @@ typedef struct psd_level {
     uint32_t cursor;      /* where the next search for victims starts */
     uint64_t clock;
     float evictions_per_tick;
+    bool has_filled;
 } psd_level;
 
 typedef struct psd_budget {
@@ -104,13 +105,14 @@ typedef struct psd_cache_ticket {
     psd_event *used;    /* its last pull or push is done */
 
     /* The baton's: */
-    uint64_t stamp;
+    uint64_t stamp;     /* that its rows have at least */
     bool counted;       /* in the stats */
     uint32_t uncounted; /* of its first misses, those that are not yet */
 
     /* The lock's: */
     psd_workspace *workspace; /* set once it is planned */
     bool placed;
+    bool awaited;   /* since then, a pull or push has followed `ready`; the active caller sets it */
     bool keys_gone; /* so it cannot be planned again, and keeps its workspace */
     bool closing, ended;
     psd_error error; /* that the look-ahead met */
@@ -126,7 +128,8 @@ struct psd_cache_table {
     psd_stats stats;
 
     /* The caller's: */
-    psd_event *last_use; /* pulls and pushes follow one another, whatever their streams */
+    psd_event *last_use;  /* pulls and pushes follow one another, whatever their streams */
+    uint64_t last_stream; /* the id of its stream */
     uint64_t wait_ns;
 
     /* The lock's: */

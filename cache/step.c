@@ -28,14 +28,18 @@ static int queue_pass(psd_cache_ticket *ticket, const psd_rule *rule, psd_stream
     if (ticket->head->report.distinct)
         rows.rows = table->levels[PSD_DEVICE].region.base;
     psd_pass pass = {&ticket->workspace->plan, ticket->head, ticket->ports, &rows, stream};
-    PSD_TRY(PSD_CALL(backend, follow, stream, ticket->ready));
-    if (table->last_use)
+    const uint64_t stream_id = PSD_CALL(backend, stream_id, stream);
+    if (!ticket->awaited)
+        PSD_TRY(PSD_CALL(backend, follow, stream, ticket->ready));
+    if (table->last_use && (!stream_id || stream_id != table->last_stream))
         PSD_TRY(PSD_CALL(backend, follow, stream, table->last_use));
     if (rule)
         PSD_TRY(PSD_CALL(backend, update, &pass, rule, table->skipped));
     else
         PSD_TRY(PSD_CALL(backend, pool, &pass, !(ticket->shape.traits & PSD_PLAN_SORTED)));
     table->last_use = ticket->used;
+    table->last_stream = stream_id;
+    ticket->awaited = true;
     return psd_break(table->cache, PSD_CALL(backend, record, ticket->used, stream));
 }
 

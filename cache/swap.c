@@ -122,6 +122,9 @@ int psd_swap_in(psd_cache_ticket *ticket, psd_effort effort)
     PSD_TRY(psd_budget_grow(device, wanted, report.distinct, effort));
     uint32_t most = report.misses;
     if (wanted > device->tier.capacity) {
+        device->has_filled = true;
+        if (!device->tier.touches)
+            return PSD_ECROWDED; /* its hits are not pinned, until it is probed again */
         PSD_TRY(psd_budget_grow(host, host->tier.used + wanted - device->tier.capacity, 1, effort));
         most = host->tier.capacity; /* so that every victim of a trip finds a place */
     }

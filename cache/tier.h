@@ -4,7 +4,10 @@
  * row's last use, above an 8-bit count of uses. A count of zero is an empty place.
  *
  * Stamps are also the pins: a row is pinned while its stamp is no older than that of the oldest
- * ticket that holds rows. So nothing is ever unpinned, and no pin can leak. */
+ * ticket that holds rows. So nothing is ever unpinned, and no pin can leak.
+ *
+ * Until a tier first has to evict, most probes save the write of the mark. Their tickets then pin
+ * the whole tier. */
 #ifndef PSD_CACHE_TIER_H
 #define PSD_CACHE_TIER_H
 
@@ -34,6 +37,7 @@ typedef struct psd_tier {
     uint32_t used; /* places from here on have never held a row */
     uint32_t now;  /* the clock */
     float fade;    /* half-lives per tick */
+    bool touches;  /* in this tick */
 } psd_tier;
 
 /* A request for the `wanted` worst unpinned rows among `window` places, from `start` and around. */
@@ -118,20 +122,31 @@ PSD_INLINE uint32_t psd_choice_score(const psd_tier *tier, const psd_choice *cho
     return psd_mark_score(tier, tier->entries[place].mark, choice->pinned_age);
 }
 
-/* Counts a use of the row, which pins it. */
+/* Counts a use of the row, which pins it; if this is a tick that touches. */
 PSD_INLINE void psd_tier_touch(const psd_tier *tier, uint32_t place)
 {
     uint32_t *mark = &tier->entries[place].mark;
-    *mark = psd_mark_now(tier, psd_uses_after(*mark, psd_mark_age(tier, *mark), tier->fade));
+    if (tier->touches)
+        *mark = psd_mark_now(tier, psd_uses_after(*mark, psd_mark_age(tier, *mark), tier->fade));
 }
 
-PSD_INLINE uint32_t psd_tier_find(const psd_tier *tier, uint64_t key)
+PSD_INLINE psd_search psd_tier_search(const psd_tier *tier, uint64_t key)
 {
-    psd_search search = psd_search_start(tier->index, psd_key_hash(key));
+    return psd_search_start(tier->index, psd_key_hash(key));
+}
+
+/* Ends a search for the key. */
+PSD_INLINE uint32_t psd_tier_place(const psd_tier *tier, psd_search search, uint64_t key)
+{
     while (psd_search_next(tier->index, &search))
         if (psd_entry_key(tier->entries[psd_search_place(&search)]) == key)
             return psd_search_place(&search);
     return PSD_NO_PLACE;
+}
+
+PSD_INLINE uint32_t psd_tier_find(const psd_tier *tier, uint64_t key)
+{
+    return psd_tier_place(tier, psd_tier_search(tier, key), key);
 }
 
 /* Many threads may link at once, or unlink at once. Both pass over an empty entry. */
@@ -145,7 +160,7 @@ PSD_INLINE void psd_tier_link(const psd_tier *tier, psd_entry entry, uint32_t pl
 PSD_INLINE void psd_tier_unlink(const psd_tier *tier, psd_entry entry, uint32_t place)
 {
     if (psd_mark_uses(entry.mark))
-        psd_tags_erase(tier->index, psd_key_hash(psd_entry_key(entry)), place);
+        psd_search_erase_place(tier->index, psd_tier_search(tier, psd_entry_key(entry)), place);
 }
 
 PSD_INLINE bool psd_tier_changed(const psd_tier *tier, uint32_t place)

@@ -6,6 +6,8 @@
 
 #define HASTY_MS 1000
 #define RETRY_MS 10
+#define WINDOW                                                                                     \
+    4 /* requests under way. More would only wait in buffers, and leave the CPU's cache. */
 
 typedef struct single {
     psd_errand errand;
@@ -131,7 +133,8 @@ static int pump(psd_channel *channel, psd_errand *errand)
     channel->sent = PSD_MAX(channel->sent, errand->done);
     while (errand->done < errand->count) {
         int flushed = psd_link_flush(link);
-        if (flushed > 0 && channel->sent < errand->count) {
+        const size_t limit = PSD_MIN(errand->count, errand->done + WINDOW);
+        if (flushed > 0 && channel->sent < limit) {
             PSD_TRY(errand->build(errand, channel, channel->sent++));
             flushed = psd_link_flush(link);
         }
@@ -141,7 +144,7 @@ static int pump(psd_channel *channel, psd_errand *errand)
             PSD_TRY(take_frame(channel, errand));
         else if (flushed < 0 || received < 0)
             return flushed < 0 && received != PSD_EDENIED ? flushed : received;
-        else if (!flushed || channel->sent == errand->count)
+        else if (!flushed || channel->sent >= limit)
             PSD_TRY(wait_for(channel, link->fd,
                              POLLIN | (psd_link_wants_to_write(link) ? POLLOUT : 0)));
     }

@@ -8,8 +8,10 @@
 #include "core/hash.h"
 
 /* Of records, each way. It stays in a core's cache at both ends. */
-#define FRAME_BYTES (256U << 10)
+#define FRAME_BYTES (128U << 10)
 #define AHEAD 8
+#define HANDS 8 /* parts of a list that are dealt to the lanes at once */
+#define LEAST_HAND 2048
 #define STRIPE_RUN 8 /* partitions that share a lock on the server, and so share a lane */
 
 typedef struct share {
@@ -120,33 +122,67 @@ int psd_check_slice(const psd_client *client, uint64_t key)
                           key, owner, client->rank, client->ranks);
 }
 
-static share *share_in(lane_job *job, bool writes)
+/* A counting sort of a list's positions by lane. */
+typedef struct dealer {
+    const psd_client *client;
+    const psd_row_list *list;
+    size_t lanes, hand;
+    uint32_t *items, *lane_of;
+    uint32_t *next; /* for each hand, a row with a count for each lane and one for foreign keys */
+} dealer;
+
+static size_t row_words(size_t lanes)
 {
-    return writes ? &job->writes : &job->fetches;
+    return lanes + 1 + PSD_CACHE_LINE / sizeof(uint32_t); /* no two hands share a line */
 }
 
-/* Sorts a list's positions by lane into `items`, which has room for two numbers a key. */
-static int deal(const psd_client *client, const psd_row_list *list, bool writes, uint32_t *items)
+static size_t dealer_words(size_t lanes, const psd_row_list *list)
+{
+    return 2 * list->count + HANDS * row_words(lanes);
+}
+
+static void count_hand(void *context, size_t begin, size_t end)
+{
+    const dealer d = *(const dealer *)context;
+    uint32_t *counts = d.next + begin / d.hand * row_words(d.lanes);
+    memset(counts, 0, (d.lanes + 1) * sizeof *counts);
+    for (size_t i = begin; i < end; i++) {
+        uint32_t lane = d.client->lane_of[psd_hash_partition(psd_key_hash(d.list->keys[i]))];
+        counts[d.lane_of[i] = PSD_MIN(lane, (uint32_t)d.lanes)]++;
+    }
+}
+
+static void deal_hand(void *context, size_t begin, size_t end)
+{
+    const dealer d = *(const dealer *)context;
+    uint32_t *next = d.next + begin / d.hand * row_words(d.lanes);
+    for (size_t i = begin; i < end; i++)
+        d.items[next[d.lane_of[i]]++] = (uint32_t)i;
+}
+
+static int deal(const psd_client *client, const psd_row_list *list, bool writes, uint32_t *memory)
 {
     lane_job *jobs = (lane_job *)client->jobs.data;
-    size_t lanes = client->jobs.size / sizeof *jobs;
-    uint32_t *lane_of = items + list->count;
-    for (size_t i = 0; i < list->count; i++) {
-        lane_of[i] = client->lane_of[psd_hash_partition(psd_key_hash(list->keys[i]))];
-        if (lane_of[i] == UINT32_MAX)
-            return psd_check_slice(client, list->keys[i]);
-        share_in(&jobs[lane_of[i]], writes)->count++;
+    dealer d = {client, list, client->jobs.size / sizeof *jobs,
+                .hand = PSD_MAX(psd_div_up(list->count, HANDS), LEAST_HAND)};
+    d.items = memory;
+    d.lane_of = d.items + list->count;
+    d.next = d.lane_of + list->count;
+    psd_pool_run(client->pool, list->count, d.hand, count_hand, &d);
+    uint32_t total = 0;
+    for (size_t lane = 0; lane < d.lanes; lane++) {
+        const uint32_t first = total;
+        for (size_t hand = 0; hand * d.hand < list->count; hand++) {
+            uint32_t *next = &d.next[hand * row_words(d.lanes) + lane];
+            total += *next;
+            *next = total - *next;
+        }
+        *(writes ? &jobs[lane].writes : &jobs[lane].fetches) =
+            (share){list, d.items + first, total - first, 0};
     }
-    for (size_t lane = 0; lane < lanes; lane++) {
-        share *s = share_in(&jobs[lane], writes);
-        size_t count = s->count;
-        *s = (share){.list = list, .items = items};
-        items += count;
-    }
-    for (size_t i = 0; i < list->count; i++) {
-        share *s = share_in(&jobs[lane_of[i]], writes);
-        s->items[s->count++] = (uint32_t)i;
-    }
+    for (size_t i = 0; total < list->count && i < list->count; i++)
+        PSD_TRY(psd_check_slice(client, list->keys[i]));
+    psd_pool_run(client->pool, list->count, d.hand, deal_hand, &d);
     return 0;
 }
 
@@ -173,8 +209,9 @@ static int transfer_locked(const psd_table *table, const PsdRequest *how,
     lane_job *jobs = (lane_job *)client->jobs.data;
     size_t lanes = client->jobs.size / sizeof *jobs;
     PSD_TRY(psd_client_check(client));
-    PSD_TRY(
-        psd_buffer_reset(&client->routes, 2 * (writes->count + fetches->count) * sizeof(uint32_t)));
+    size_t words = dealer_words(lanes, writes);
+    PSD_TRY(psd_buffer_reset(&client->routes,
+                             (words + dealer_words(lanes, fetches)) * sizeof(uint32_t)));
     for (size_t lane = 0; lane < lanes; lane++)
         jobs[lane] = (lane_job){{PSD_OP__EXCHANGE, 0, 0, build_frame, take_frame},
                                 table,
@@ -182,7 +219,7 @@ static int transfer_locked(const psd_table *table, const PsdRequest *how,
                                 &client->lanes[lane],
                                 .found = found};
     PSD_TRY(deal(client, writes, true, (uint32_t *)client->routes.data));
-    PSD_TRY(deal(client, fetches, false, (uint32_t *)client->routes.data + 2 * writes->count));
+    PSD_TRY(deal(client, fetches, false, (uint32_t *)client->routes.data + words));
     for (lane_job *job = jobs; job < jobs + lanes; job++) {
         size_t most = PSD_MAX(job->writes.count, job->fetches.count);
         size_t frames = job->errand.count = psd_div_up(most, FRAME_BYTES / table->row_bytes);

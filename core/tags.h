@@ -77,17 +77,28 @@ PSD_INLINE void psd_search_read(psd_search *search)
     search->goes_on = words[PSD_TAG_WORDS];
 }
 
-PSD_INLINE psd_search psd_search_for(psd_tag_bucket *home, uint32_t tag)
+/* A search that has yet to read its home bucket. */
+PSD_INLINE psd_search psd_search_aim(psd_tags tags, uint64_t hash)
 {
-    psd_search search = {home, home, tag, 0, 0, false};
-    psd_search_read(&search);
+    psd_tag_bucket *home = psd_tags_home(tags, hash);
+    psd_search search = {home, home, psd_hash_tag(hash), 0, 0, false};
     return search;
 }
 
 PSD_INLINE psd_search psd_search_start(psd_tags tags, uint64_t hash)
 {
-    psd_search none = {tags.buckets, tags.buckets, 0, 0, 0, false};
-    return tags.bucket_count ? psd_search_for(psd_tags_home(tags, hash), psd_hash_tag(hash)) : none;
+    psd_search search = psd_search_aim(tags, hash);
+    if (tags.bucket_count)
+        psd_search_read(&search);
+    return search;
+}
+
+/* To the next bucket, which it has yet to read. False at the search's end. */
+PSD_INLINE bool psd_search_move_on(psd_tags tags, psd_search *search)
+{
+    search->bucket = psd_tags_after(tags, search->bucket);
+    search->goes_on &= search->bucket != search->home;
+    return search->goes_on;
 }
 
 /* Takes one of the matches that are left. */
@@ -107,8 +118,7 @@ PSD_INLINE uint32_t psd_search_place(const psd_search *search)
 PSD_INLINE bool psd_search_next(psd_tags tags, psd_search *search)
 {
     while (!search->matches) {
-        search->bucket = psd_tags_after(tags, search->bucket);
-        if (!search->goes_on || search->bucket == search->home)
+        if (!psd_search_move_on(tags, search))
             return false;
         psd_search_read(search);
     }
@@ -129,33 +139,40 @@ PSD_INLINE void psd_search_erase(psd_tags tags, const psd_search *search)
         psd_atomic_add(&b->passed, UINT32_MAX);
 }
 
-PSD_INLINE void psd_tags_erase(psd_tags tags, uint64_t hash, uint32_t place)
+/* Goes on to the match that has this place, and erases it. */
+PSD_INLINE void psd_search_erase_place(psd_tags tags, psd_search search, uint32_t place)
 {
-    for (psd_search search = psd_search_start(tags, hash); psd_search_next(tags, &search);)
+    while (psd_search_next(tags, &search))
         if (psd_search_place(&search) == place) {
             psd_search_erase(tags, &search);
             return;
         }
 }
 
-PSD_INLINE void psd_tags_insert(psd_tags tags, uint64_t hash, uint32_t place)
+/* Inserts into the bucket; or, if it is full, moves on to the next and returns false. */
+PSD_INLINE bool psd_tags_offer(psd_tags tags, psd_tag_bucket **at, uint64_t hash, uint32_t place)
 {
-    for (psd_tag_bucket *bucket = psd_tags_home(tags, hash);;) {
-        psd_search vacancy = psd_search_for(bucket, PSD_VACANT_TAG);
-        if (!vacancy.matches) {
-            psd_atomic_add(&bucket->passed, 1);
-            bucket = psd_tags_after(tags, bucket);
-            continue;
-        }
+    psd_tag_bucket *bucket = *at;
+    psd_search vacancy = {bucket, bucket, PSD_VACANT_TAG, 0, 0, false};
+    for (psd_search_read(&vacancy); vacancy.matches; psd_search_read(&vacancy)) {
         psd_search_take(&vacancy);
         uint32_t *word = &bucket->tags[vacancy.slot / 4];
         uint32_t shift = vacancy.slot % 4 * 8;
         uint32_t before = psd_atomic_load(word) & ~((uint32_t)UINT8_MAX << shift);
         if (psd_atomic_cas(word, before, before | psd_hash_tag(hash) << shift) == before) {
             bucket->places[vacancy.slot] = place;
-            return;
+            return true;
         }
     }
+    psd_atomic_add(&bucket->passed, 1);
+    *at = psd_tags_after(tags, bucket);
+    return false;
+}
+
+PSD_INLINE void psd_tags_insert(psd_tags tags, uint64_t hash, uint32_t place)
+{
+    for (psd_tag_bucket *at = psd_tags_home(tags, hash); !psd_tags_offer(tags, &at, hash, place);)
+        continue;
 }
 
 #endif

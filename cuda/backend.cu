@@ -91,6 +91,12 @@ static int done(psd_backend *backend, psd_event *event)
     return 0;
 }
 
+static uint64_t stream_id(psd_backend *, psd_stream stream)
+{
+    unsigned long long id;
+    return cudaStreamGetId((cudaStream_t)stream, &id) == cudaSuccess ? id + 1 : 0;
+}
+
 static uint64_t elapsed_ns(psd_backend *, psd_event *from, psd_event *to)
 {
     float ms = 0;
@@ -211,6 +217,7 @@ static void fill_ops(psd_backend_ops *ops)
     ops->record = record;
     ops->follow = follow;
     ops->done = done;
+    ops->stream_id = stream_id;
     ops->elapsed_ns = elapsed_ns;
     ops->route = route;
     psd_cuda_memory_ops(ops);

@@ -130,6 +130,11 @@ static int done(psd_backend *backend, psd_event *event)
     return 1;
 }
 
+static uint64_t stream_id(psd_backend *backend, psd_stream stream)
+{
+    return 0;
+}
+
 static uint64_t elapsed_ns(psd_backend *backend, psd_event *from, psd_event *to)
 {
     return to->at_ns - from->at_ns;
@@ -179,6 +184,7 @@ static const psd_backend_ops ops = {
     .record = record,
     .follow = follow,
     .done = done,
+    .stream_id = stream_id,
     .elapsed_ns = elapsed_ns,
     .temporary_bytes = temporary_bytes,
     .planner_open = planner_open,

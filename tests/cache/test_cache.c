@@ -145,6 +145,15 @@ static void prefetch(rig *r, table *t, batch *b)
     expect_ok(psd_cache_prefetch(t->cached, &described, NULL, &b->ticket));
 }
 
+/* The nth run of `count` keys. */
+static void prefetch_run(rig *r, table *t, batch *b, size_t nth, size_t count)
+{
+    b->count = count;
+    for (size_t i = 0; i < count; i++)
+        b->keys[i] = nth * count + i;
+    prefetch(r, t, b);
+}
+
 static void prefetch_skewed(rig *r, table *t, batch *b)
 {
     b->count = support_between(&r->random, 0, MOST_USES);
@@ -229,11 +238,8 @@ static void a_late_table_gets_a_share_of_a_spent_budget(void **state)
     table *late = &r->tables[2];
     batch *b = r->batches[0];
     for (table *t = early; t <= late; t++) {
-        for (size_t first = 0; first < KEYS; first += b->count) {
-            b->count = 500;
-            for (size_t i = 0; i < b->count; i++)
-                b->keys[i] = first + i;
-            prefetch(r, t, b);
+        for (size_t nth = 0; nth < KEYS / 500; nth++) {
+            prefetch_run(r, t, b, nth, 500);
             train(r, t, b);
         }
         assert_in_range(stats_of(t).device_bytes, t == early ? budget * 9 / 10 : budget / 4,
@@ -254,9 +260,7 @@ static void often_used_rows_outlast_a_scan(void **state)
     uint64_t hits = 0;
     for (size_t step = 0; step < PSD_COUNT_OF(firsts); step++) {
         hits = stats_of(t).device_hits;
-        for (size_t i = 0; i < b->count; i++)
-            b->keys[i] = firsts[step] * b->count + i;
-        prefetch(r, t, b);
+        prefetch_run(r, t, b, firsts[step], b->count);
         train(r, t, b);
         expect_ok(psd_cache_flush(t->cached)); /* so that no earlier ticket pins rows */
     }
@@ -264,6 +268,29 @@ static void often_used_rows_outlast_a_scan(void **state)
     assert_int_equal(stats_of(t).device_rows, 4 * b->count);
     assert_int_equal(stats_of(t).host_rows, 7 * b->count);
     rig_close(r);
+}
+
+static void a_ticket_keeps_its_rows_through_the_first_eviction(void **state)
+{
+    const size_t count = 100;
+    for (size_t steps = 20; steps < 24; steps++) {
+        rig *r = rig_open(*state, 1, 0, 0);
+        table *t = &r->tables[0];
+        batch *held = r->batches[0];
+        batch *b = held + 1;
+        expect_ok(psd_cache_limit(t->cached, 3 * count, 0));
+        for (size_t step = 0; step < steps; step++) {
+            prefetch_run(r, t, b, step < 2 ? 0 : 1 + step % 2, count);
+            train(r, t, b);
+        }
+        prefetch_run(r, t, held, 0, count); /* the least used rows */
+        expect_ok(psd_cache_pull(t->cached, held->ticket, &(psd_matrix){r->outputs, 0}, NULL));
+        prefetch_run(r, t, b, 3, count);
+        train(r, t, b);
+        train(r, t, held);
+        expect_stored(r, t);
+        rig_close(r);
+    }
 }
 
 static void limits_may_move_under_open_tickets(void **state)
@@ -301,6 +328,7 @@ int main(void)
         ON_BOTH(a_failing_store_loses_no_update),
         ON_BOTH(a_late_table_gets_a_share_of_a_spent_budget),
         ON_BOTH(often_used_rows_outlast_a_scan),
+        ON_BOTH(a_ticket_keeps_its_rows_through_the_first_eviction),
         ON_BOTH(limits_may_move_under_open_tickets),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

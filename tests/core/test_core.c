@@ -79,7 +79,7 @@ static void tags_match_an_array_and_empty_without_a_trace(void **state)
         uint32_t key = (uint32_t)(support_random(&random) % KEYS);
         assert_int_equal(times_found(tags, key), held[key]);
         if (support_one_in(&random, 10)) {
-            psd_tags_erase(tags, clashing_hash(key), key);
+            psd_search_erase_place(tags, psd_search_start(tags, clashing_hash(key)), key);
             held[key] = false;
         } else if (!held[key]) {
             psd_tags_insert(tags, clashing_hash(key), key);
@@ -87,7 +87,7 @@ static void tags_match_an_array_and_empty_without_a_trace(void **state)
         }
     }
     for (uint32_t key = 0; key < KEYS; key++)
-        psd_tags_erase(tags, clashing_hash(key), key);
+        psd_search_erase_place(tags, psd_search_start(tags, clashing_hash(key)), key);
     for (size_t i = 0; i < PSD_COUNT_OF(buckets); i++)
         assert_memory_equal(&buckets[i], &(psd_tag_bucket){0}, offsetof(psd_tag_bucket, places));
 }
