@@ -36,7 +36,7 @@ size_t psd_plan_lay_out(psd_plan_shape shape, size_t temporary_bytes, void *memo
         PSD_CARVE(&carver, plan->scales, shape.keys);
         PSD_CARVE(&carver, plan->tags, shape.keys);
     }
-    plan->temporary_bytes = PSD_MAX(psd_plan_cells(shape) * sizeof(uint32_t), temporary_bytes);
+    plan->temporary_bytes = temporary_bytes;
     if (shape.traits & PSD_PLAN_SORTED) {
         size_t pieces = (shape.keys >> psd_least_piece_bits(shape.width)) + 1;
         size_t sums_bytes = pieces * psd_round_up(shape.width, 4) * sizeof(float);

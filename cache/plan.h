@@ -39,6 +39,7 @@ typedef struct psd_plan_slot {
 typedef struct psd_plan_report {
     uint32_t fault; /* 0; 1 + a slot with bad offsets; or PSD_FAULT_KEY_COUNT */
     uint32_t uses, tiles;
+    uint32_t unsorted;         /* CUDA's quick sort did not apply, so the push has to sort */
     uint32_t distinct, misses; /* of the last probe */
 } psd_plan_report;
 
@@ -52,7 +53,7 @@ typedef struct psd_plan_head {
     psd_plan_report report;
 } psd_plan_head;
 
-typedef struct psd_run {
+typedef struct __attribute__((aligned(8))) psd_run {
     uint32_t begin, end;
 } psd_run;
 
@@ -147,18 +148,20 @@ PSD_INLINE bool psd_plan_is_padding(const psd_plan_head *head, uint64_t key)
     return head->has_padding_key && key == head->padding_key;
 }
 
-PSD_INLINE void psd_plan_gather(const psd_plan *plan, const psd_plan_head *head,
-                                const psd_plan_slot *slot, uint32_t source, uint32_t use)
+/* Returns the key. */
+PSD_INLINE uint64_t psd_plan_gather(const psd_plan *plan, const psd_plan_head *head,
+                                    const psd_plan_slot *slot, uint32_t source, uint32_t use)
 {
     uint64_t at = (slot->base + (use - slot->first_use)) * slot->key_stride;
     uint64_t key = head->keys_32 ? (uint64_t)(int64_t)((const int32_t *)slot->keys)[at]
                                  : ((const uint64_t *)slot->keys)[at];
-    plan->keys[use] = psd_plan_is_padding(head, key) ? key : key + slot->key_add;
+    plan->keys[use] = key = psd_plan_is_padding(head, key) ? key : key + slot->key_add;
     plan->sources[use] = source;
     if (plan->scales) {
         plan->scales[use] = slot->weights ? slot->weights[at] : 1;
         plan->tags[use] = use;
     }
+    return key;
 }
 
 /* A mean is a sum with weights. */
@@ -169,35 +172,6 @@ PSD_INLINE void psd_plan_weigh_mean(const psd_plan *plan, psd_run bag)
         count += !psd_plan_is_padding(plan->head, plan->keys[use]);
     for (uint32_t use = bag.begin; use < bag.end; use++)
         plan->scales[use] = 1 / (float)PSD_MAX(count, 1);
-}
-
-/* The set of keys has this many cells, each zero or 1 + a leader. */
-PSD_INLINE uint32_t psd_plan_cells(psd_plan_shape shape)
-{
-    return shape.keys + shape.keys / 2;
-}
-
-PSD_INLINE uint32_t psd_plan_home(const psd_plan *plan, uint64_t key)
-{
-    return psd_hash_bucket(psd_key_hash(key), psd_plan_cells(plan->shape));
-}
-
-PSD_INLINE uint32_t psd_plan_elect(const psd_plan *plan, const psd_plan_head *head, uint32_t use)
-{
-    uint32_t *cells = (uint32_t *)plan->temporary;
-    uint64_t key = plan->keys[use];
-    if (psd_plan_is_padding(head, key))
-        return plan->shape.keys;
-    for (uint32_t cell = psd_plan_home(plan, key);;) {
-        uint32_t held = psd_atomic_peek(cells + cell);
-        if (!held)
-            held = psd_atomic_cas(cells + cell, 0, use + 1);
-        if (!held)
-            return use;
-        if (plan->keys[held - 1] == key)
-            return held - 1;
-        cell = cell + 1 == psd_plan_cells(plan->shape) ? 0 : cell + 1;
-    }
 }
 
 /* The source of the use at a sorted position, and its scale. */

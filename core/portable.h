@@ -98,16 +98,6 @@ PSD_INLINE void psd_atomic_store_byte(uint8_t *byte, uint8_t value)
 #endif
 }
 
-/* May be out of date, but keeps the many readers of one word out of each other's way. */
-PSD_INLINE uint32_t psd_atomic_peek(const uint32_t *word)
-{
-#ifdef __CUDA_ARCH__
-    return __ldca(word);
-#else
-    return psd_atomic_load(word);
-#endif
-}
-
 PSD_INLINE uint32_t psd_atomic_add(uint32_t *word, uint32_t amount)
 {
 #ifdef __CUDA_ARCH__

@@ -147,6 +147,21 @@ PSD_INLINE uint32_t psd_lane_bits(uint32_t width)
     return PSD_MIN(psd_bit_width((width - 1) / 4), 5U);
 }
 
+/* The set in which a batch's keys elect their leaders has this many cells. */
+PSD_INLINE uint32_t psd_set_cells(uint32_t keys)
+{
+    return keys + keys / 2;
+}
+
+/* The parts of a plan. `description` and `unsorted` are in pinned memory. */
+int psd_cuda_gather(psd_backend *backend, const psd_plan_head *description, const psd_plan *plan,
+                    psd_stream stream);
+size_t psd_cuda_sort_bytes(uint32_t keys);
+int psd_cuda_sort(psd_backend *backend, const psd_plan *plan, psd_stream stream);
+bool psd_cuda_may_sort_quickly(psd_plan_shape shape);
+int psd_cuda_sort_quickly(psd_backend *backend, const psd_plan *plan, uint32_t *unsorted,
+                          psd_stream stream);
+
 /* Each file enters its phases into the table. */
 void psd_cuda_memory_ops(psd_backend_ops *ops);
 void psd_cuda_plan_ops(psd_backend_ops *ops);

@@ -283,6 +283,8 @@ static int update(psd_backend *backend, const psd_pass *from, const psd_rule *ru
     const uint32_t uses = from->head->report.uses;
     if (!uses)
         return 0;
+    if (from->head->report.unsorted)
+        PSD_TRY(psd_cuda_sort(backend, from->plan, from->stream));
     psd_device_pass pass;
     PSD_TRY(psd_pass_prepare(backend, from, &pass));
     /* A tile's pieces take turns, so a small batch is spread more thinly. */
