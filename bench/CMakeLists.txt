@@ -1,8 +1,8 @@
 include(${PROJECT_SOURCE_DIR}/tests/support/support.cmake)
 pkg_check_modules(bench_libraries REQUIRED IMPORTED_TARGET hiredis jansson)
 
-add_library(psd_bench STATIC check.c checkpoint.c common.c machine.c measure.c server.c sharing.c
-                             steps.c workload.c)
+add_library(psd_bench STATIC check.c checkpoint.c common.c features.c machine.c measure.c server.c
+                             sharing.c steps.c workload.c)
 target_link_libraries(psd_bench PUBLIC psd psd_support PkgConfig::bench_libraries Threads::Threads)
 
 add_executable(psd-bench main.c)

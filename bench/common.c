@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
+#include <strings.h>
 #include <unistd.h>
 
 static cluster running;
@@ -101,6 +102,27 @@ double parse_number(struct argp_state *state, const char *option, const char *te
         argp_error(state, "--%s takes a %snumber from %.10g to %.10g, not \"%s\"", option,
                    fractional ? "" : "whole ", low, high, text);
     return value;
+}
+
+size_t parse_name(struct argp_state *state, const char *option, const char *text,
+                  const char *const *names, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (!strcasecmp(text, names[i]))
+            return i;
+    argp_error(state, "there is no %s \"%s\"", option, text);
+    return 0;
+}
+
+unsigned parse_names(struct argp_state *state, const char *option, char *text,
+                     const char *const *names, size_t count)
+{
+    if (!strcasecmp(text, "all"))
+        return (1U << count) - 1;
+    unsigned chosen = 0;
+    while (text)
+        chosen |= 1U << parse_name(state, option, strsep(&text, ","), names, count);
+    return chosen;
 }
 
 void print_json(json_t *value)

@@ -21,6 +21,7 @@
 
 /* The commands. Each returns the exit status. */
 int bench_steps(int argc, char **argv);
+int bench_features(int argc, char **argv);
 int bench_server(int argc, char **argv);
 int bench_sharing(int argc, char **argv);
 int bench_checkpoint(int argc, char **argv);
@@ -47,6 +48,14 @@ size_t core_count(void);
 /* The option's value, which must lie in the range, and be whole unless `fractional`. */
 double parse_number(struct argp_state *state, const char *option, const char *text, double low,
                     double high, bool fractional);
+
+/* The position of a name, in any letter case. */
+size_t parse_name(struct argp_state *state, const char *option, const char *text,
+                  const char *const *names, size_t count);
+
+/* A bit for each name in a list, or for all if it is "all". */
+unsigned parse_names(struct argp_state *state, const char *option, char *text,
+                     const char *const *names, size_t count);
 
 /* Prints one line, and frees the value. */
 void print_json(json_t *value);

@@ -7,7 +7,8 @@ int main(int argc, char **argv)
         const char *name;
         char *full_name;
         int (*run)(int, char **);
-    } commands[] = {{"server", "psd-bench server", bench_server},
+    } commands[] = {{"features", "psd-bench features", bench_features},
+                    {"server", "psd-bench server", bench_server},
                     {"sharing", "psd-bench sharing", bench_sharing},
                     {"checkpoint", "psd-bench checkpoint", bench_checkpoint}};
     argp_err_exit_status = 2;

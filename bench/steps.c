@@ -1,6 +1,4 @@
 /* steps.c: the default command, which times training steps: its options and its output. */
-#include <strings.h>
-
 #include "bench/measure.h"
 
 enum { MAX_CASES = 256 };
@@ -86,27 +84,6 @@ static const char *name_of(int key)
     return option->name;
 }
 
-static size_t parse_name(struct argp_state *state, int key, const char *text,
-                         const char *const *names, size_t count)
-{
-    for (size_t i = 0; i < count; i++)
-        if (!strcasecmp(text, names[i]))
-            return i;
-    argp_error(state, "there is no %s \"%s\"", name_of(key), text);
-    return 0;
-}
-
-static unsigned parse_names(struct argp_state *state, int key, char *text, const char *const *names,
-                            size_t count)
-{
-    if (!strcasecmp(text, "all"))
-        return (1U << count) - 1;
-    unsigned chosen = 0;
-    while (text)
-        chosen |= 1U << parse_name(state, key, strsep(&text, ","), names, count);
-    return chosen;
-}
-
 /* Regimes go outermost, so that cases that can share a table follow each other. */
 static void add_cases(struct argp_state *state, command *all)
 {
@@ -137,10 +114,10 @@ static error_t parse(int key, char *text, struct argp_state *state)
     workload_options *load = &chosen->workload;
     switch (key) {
     case 'w':
-        all->current.workloads = parse_names(state, key, text, workload_names, WORKLOADS);
+        all->current.workloads = parse_names(state, name_of(key), text, workload_names, WORKLOADS);
         break;
     case 'r':
-        all->current.regimes = parse_names(state, key, text, regime_names, REGIMES);
+        all->current.regimes = parse_names(state, name_of(key), text, regime_names, REGIMES);
         break;
     case 'd':
         chosen->device = text;
@@ -176,7 +153,7 @@ static error_t parse(int key, char *text, struct argp_state *state)
         load->unpooled = true;
         break;
     case OPTION_OPTIMIZER:
-        load->optimizer = (psd_optimizer_kind)parse_name(state, key, text, optimizer_names,
+        load->optimizer = (psd_optimizer_kind)parse_name(state, name_of(key), text, optimizer_names,
                                                          COUNT_OF(optimizer_names));
         break;
     case OPTION_CACHE_SHARE:
@@ -326,6 +303,7 @@ int bench_steps(int argc, char **argv)
     static const char about[] =
         "Times training steps: prefetch, a sum-pooled pull, and a push.\v"
         "Other commands, each with its own --help:\n"
+        "  psd-bench features     poolings, optimizers, modes and other calls\n"
         "  psd-bench server       rows per server CPU-second, beside Redis\n"
         "  psd-bench sharing      traffic and time of shared and direct trainers\n"
         "  psd-bench checkpoint   saving and loading\n\n"

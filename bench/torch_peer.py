@@ -140,7 +140,8 @@ def time_steps(system: str, case: Case, steps: int, warmup: int) -> float:
 
 def run_psd(args: argparse.Namespace, workload: str) -> str:
     command = [args.psd, "--json", "--workload", workload, "--regime", args.regime]
-    command += ["--device", args.device, "--scale", str(args.scale)]
+    command += ["--device", args.device, "--scale", str(args.scale), "--steps", str(args.steps)]
+    command += ["--warmup", str(args.warmup)] if args.warmup else []
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 

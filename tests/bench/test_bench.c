@@ -192,6 +192,23 @@ static void staler_rows_take_less_traffic(void **state)
     json_decref(cases);
 }
 
+static void features_run_at_each_size_and_on_each_cluster(void **state)
+{
+    (void)state;
+    enum { LOCAL = 15, REMOTE = 7, SIZELESS = 3 };
+    json_t *cases = parse_lines(BENCH(0, "features", "-d", "cpu", "--keys", "1", "--json"));
+    assert_int_equal(json_array_size(cases), LOCAL + REMOTE + SIZELESS);
+    json_decref(cases);
+    cases = parse_lines(BENCH(0, "features", "-d", "cpu", "-f", "mean,get", "--keys", "50,500",
+                              "--server-count", "1,2", "--json"));
+    assert_int_equal(json_array_size(cases), 2 + 4);
+    const json_t *last = json_array_get(cases, 5);
+    assert_true(number(last, NULL, "keys") == 500 && number(last, NULL, "servers") == 2);
+    assert_true(number(last, NULL, "floor_ms") >
+                number(json_array_get(cases, 4), NULL, "floor_ms"));
+    json_decref(cases);
+}
+
 static void the_chart_marks_older_figures_and_leaves_out_overrides(void **state)
 {
     (void)state;
@@ -225,6 +242,7 @@ int main(void)
         cmocka_unit_test(the_server_is_compared_with_redis),
         cmocka_unit_test(checkpoints_are_measured),
         cmocka_unit_test(staler_rows_take_less_traffic),
+        cmocka_unit_test(features_run_at_each_size_and_on_each_cluster),
         cmocka_unit_test(the_chart_marks_older_figures_and_leaves_out_overrides),
     };
     support_program(bench, "psd-bench");
