@@ -10,9 +10,7 @@ function(make_page name program summary help_option)
   string(REGEX REPLACE "\n\\.TH [^ ]+" "\n.TH ${title}" page "${page}")
   string(REGEX REPLACE "\n\\.SH NAME\n[^ ]+" "\n.SH NAME\n${name}" page "${page}")
   file(WRITE ${OUTPUT}/${name}.1 "${page}")
-  file(ARCHIVE_CREATE OUTPUT ${OUTPUT}/${name}.1.gz PATHS ${OUTPUT}/${name}.1 FORMAT raw
-       COMPRESSION GZip COMPRESSION_LEVEL 9)
-  file(REMOVE ${OUTPUT}/${name}.1)
+  execute_process(COMMAND gzip -9n ${OUTPUT}/${name}.1 COMMAND_ERROR_IS_FATAL ANY)
 endfunction()
 
 file(REMOVE_RECURSE ${OUTPUT})

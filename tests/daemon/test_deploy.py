@@ -22,7 +22,7 @@ def prefix(tmp_path_factory):
 
 
 def check_it_trains(program, ctl, **options):
-    run(program, ctl.servers, "default", stdin="table t 2\npush 5 5 9\n", **options)
+    run(program, ctl.servers, "default", 0, stdin="table t 2\npush 5 5 9\n", **options)
     assert ctl.rows("t") == ["5\t-2 -2", "9\t-1 -1"]
 
 
@@ -100,9 +100,12 @@ def test_the_packages(folder, start):
     run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", folder, cwd=folder)
     packages = {path.name.split("_")[0]: path for path in folder.glob("*.deb")}
     assert sorted(packages) == ["libpsd-dev", "libpsd0", "psd-server", "psd-tools"]
-    for path in packages.values():
+    for name, path in packages.items():
         run("dpkg-deb", "--extract", path, folder / "root")
+        notice = (folder / f"root/usr/share/doc/{name}/copyright").read_text()
+        assert "Redistributions in binary form" in notice
         assert not re.search("cuda|nvidia", run("dpkg-deb", "--field", path, "Depends"))
+    assert "ldconfig" in run("dpkg-deb", "--info", packages["libpsd0"], "triggers")
     assert "libjemalloc" in run("dpkg-deb", "--field", packages["psd-server"], "Depends")
     assert (folder / "root/usr/lib/systemd/system/psd.service").exists()
     config = folder / "root/etc/psd/psd.conf"
