@@ -50,13 +50,15 @@ static int add_job(void *jobs, const psd_job_info *job)
 
 static int add_client(void *clients, const psd_client_info *client)
 {
-    return report_add(clients,
-                      json_pack("{s:s, s:s, s:s, s:s, s:i, s:i, s:I, s:f, s:f}", "job", client->job,
-                                "who", client->who, "mode",
-                                client->mode == PSD_MODE_READ_ONLY ? "read-only" : "exclusive",
-                                "state", client->state, "rank", client->rank, "ranks",
-                                client->ranks, "step", (json_int_t)client->step, "age_s",
-                                client->age_s, "silent_s", client->silent_s));
+    static const char *const modes[] = {"exclusive", "read-only", "shared", "direct",
+                                        "synchronous"};
+    return report_add(
+        clients,
+        json_pack("{s:s, s:s, s:s, s:s, s:i, s:i, s:I, s:f, s:f}", "job", client->job, "who",
+                  client->who, "mode",
+                  client->mode < PSD_COUNT_OF(modes) ? modes[client->mode] : "unknown", "state",
+                  client->state, "rank", client->rank, "ranks", client->ranks, "step",
+                  (json_int_t)client->step, "age_s", client->age_s, "silent_s", client->silent_s));
 }
 
 /* Either array may be NULL, to be left out. */

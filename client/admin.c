@@ -138,7 +138,7 @@ int psd_admin_clients(psd_admin *admin, int (*visit)(void *, const psd_client_in
                 .state = c->expired  ? "expired"
                          : c->closed ? "closed"
                                      : "active",
-                .mode = c->writer ? PSD_MODE_EXCLUSIVE : PSD_MODE_READ_ONLY,
+                .mode = c->writer ? (psd_mode)c->mode : PSD_MODE_READ_ONLY,
                 .rank = c->rank,
                 .ranks = c->ranks,
                 .step = c->step,

@@ -437,6 +437,7 @@ int psd_ledger_describe(psd_server *server, PsdLedger *ledger, PsdReply *list)
         PsdClientEntry client = PSD_CLIENT_ENTRY__INIT;
         client.who = lease->who;
         client.writer = lease->writer;
+        client.mode = lease->mode;
         client.closed = lease->closed;
         client.expired = psd_lease_expired(server, ledger, lease);
         client.rank = lease->rank;

@@ -200,6 +200,12 @@ def test_a_running_trainer_is_seen_and_protected(ctl, train):
     assert ctl.rows("t") == ctl.rows("t", "--live") == ["1\t-2", "2\t-1"]
 
 
+def test_clients_shows_each_trainers_mode(ctl, train):
+    for mode, name in [(2, "shared"), (3, "direct"), (4, "synchronous")]:
+        train(ctl, name, mode)("table t 1")
+    assert [c["mode"] for c in ctl.json("clients")] == ["shared", "direct", "synchronous"]
+
+
 def test_status_names_a_server_that_is_down(ctl):
     ctl("create", "t", "-w1")
     assert " 2/2 " in run(PSCTL, "-s", ctl.daemons[1].address, "status")

@@ -124,9 +124,9 @@ class Ctl:
 class Trainer:
     """The program of trainer.c, which takes a command a line."""
 
-    def __init__(self, servers, job):
+    def __init__(self, servers, job, mode):
         self.process = subprocess.Popen(
-            [BUILD / "tests/bin/scripted-trainer", servers, job],
+            [BUILD / "tests/bin/scripted-trainer", servers, job, str(mode)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -183,8 +183,8 @@ def ctl(cluster):
 def train(start):
     trainers = []
 
-    def start_one(ctl, job="default"):
-        trainers.append(Trainer(ctl.servers, job))
+    def start_one(ctl, job="default", mode=0):
+        trainers.append(Trainer(ctl.servers, job, mode))
         return trainers[-1]
 
     yield start_one

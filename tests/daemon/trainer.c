@@ -1,5 +1,7 @@
 /* trainer.c: a trainer that tests steer through standard input, on the public header alone.
  *
+ * Its arguments are the servers, the job and the number of a psd_mode. Its commands:
+ *
  *   table NAME [WIDTH]     use this table; with a width, create it with SGD at rate 1
  *   add CONSTANT           the slot's constant, from now on
  *   push KEY...            one step, with a gradient of 1 in every column
@@ -65,10 +67,13 @@ static int obey(const char *command)
 
 int main(int argc, char **argv)
 {
-    if (argc != 3)
+    if (argc != 4)
         return 2;
-    psd_options options = {
-        .size = sizeof options, .servers = argv[1], .job = argv[2], .device = "cpu"};
+    psd_options options = {.size = sizeof options,
+                           .servers = argv[1],
+                           .job = argv[2],
+                           .device = "cpu",
+                           .mode = (psd_mode)strtoul(argv[3], NULL, 10)};
     int failed = psd_open(&options, &client);
     static char line[32 * MAX_KEYS];
     while (!failed && fgets(line, sizeof line, stdin)) {
