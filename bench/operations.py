@@ -10,10 +10,12 @@ A floor adds up the bare work that a command cannot avoid, as one core does it i
   gather  copying the rows in random order, with numpy
   text    the text at 100 MB/s, which is the target for a core
 
-A dump's time includes its sync, and that of a load or an edit its checkpoint.
+A dump's time includes its sync, and that of a load or an edit its checkpoint. Where the floor has
+`read`, the checkpoints' files are first dropped from the page cache.
 """
 
 import argparse
+import contextlib
 import json
 import mmap
 import os
@@ -60,7 +62,8 @@ def measure_disk(path: Path, size: int) -> dict[str, float]:
     offsets = range(0, size, PIECE_BYTES)
     share = size / (len(offsets) * PIECE_BYTES)
     file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
-    write = seconds_of(lambda: ([os.pwrite(file, piece, at) for at in offsets], os.fsync(file)))
+    write = seconds_of(lambda: [os.pwrite(file, piece, at) for at in offsets])
+    write += seconds_of(lambda: os.fsync(file))
     read = seconds_of(lambda: [os.preadv(file, [piece], at) for at in offsets])
     os.close(file)
     path.unlink()
@@ -126,8 +129,20 @@ class Bench:
             flush=True,
         )
 
+    def evict(self) -> None:
+        for path in self.folder.rglob("*.part"):
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def restart(self) -> None:
+        self.show("(servers stop)", seconds_of(self.stop), "start sync")
+        self.evict()
+        self.show("(servers start)", seconds_of(self.start), "start read touch", self.table_bytes)
+
     def time(self, command: str, floor: str, file: str = "") -> None:
         """The rate counts the bytes of `file`, or else the table's if the floor has them."""
+        if "read" in floor:
+            self.evict()
         seconds = seconds_of(lambda: self.psctl(*command.split()))
         size = self.table_bytes if {"gather", "read"} & set(floor.split()) else 0
         self.show(command, seconds, floor, size_of(self.folder / file) if file else size)
@@ -178,8 +193,7 @@ class Bench:
         self.time("-j copy checkpoint import backup", f"{EDIT} read touch gather write")
         self.discard("backup")
         self.time(f"checkpoint restore {before}", "start sync read touch")
-        self.show("(servers stop)", seconds_of(self.stop), "start sync")
-        self.show("(servers start)", seconds_of(self.start), "start read touch", self.table_bytes)
+        self.restart()
 
     def tables(self) -> None:
         """The rows once more, spread over many tables."""
@@ -199,8 +213,7 @@ class Bench:
         self.time("-j many checkpoint verify", "start read")
         self.time("-j many checkpoint export exported", "start gather write")
         self.psctl("drop-job", "default")
-        self.stop()
-        self.show("(servers start)", seconds_of(self.start), "start read touch", self.table_bytes)
+        self.restart()
 
     def run(self) -> None:
         options = self.options

@@ -81,7 +81,7 @@ static int close_set(column_set *set, bool keep)
 static int open_set(const column columns[COLUMN_KINDS], const file_shape *shape, bool writing,
                     column_set **out)
 {
-    column_set *set = calloc(1, sizeof *set);
+    column_set *set = format_allocate(sizeof *set, offsetof(column_set, keys));
     if (!set)
         return psd_no_memory();
     set->shape = *shape;

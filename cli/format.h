@@ -2,6 +2,8 @@
 #ifndef PSD_CLI_FORMAT_H
 #define PSD_CLI_FORMAT_H
 
+#include <stdlib.h>
+
 #include "client/admin.h"
 #include "core/pool.h"
 #include "core/row.h"
@@ -61,6 +63,13 @@ extern const file_format text_format, paddle_format, safetensors_format, hugectr
 
 /* The metadata that a safetensors file was written with, to be freed; NULL if it has none. */
 int safetensors_metadata(const char *path, char **metadata);
+
+/* For a reader or writer that ends in large arrays: only what comes before them is zeroed. */
+static inline void *format_allocate(size_t bytes, size_t zeroed_bytes)
+{
+    void *memory = malloc(bytes);
+    return memory ? memset(memory, 0, zeroed_bytes) : NULL;
+}
 
 static inline psd_layout shape_layout(const file_shape *shape)
 {

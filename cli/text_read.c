@@ -362,7 +362,7 @@ static int start(text_reader *r, const char *path)
 int text_open(const text_dialect *dialect, const file_options *options, file_shape *shape,
               row_reader **reader)
 {
-    text_reader *r = calloc(1, sizeof *r);
+    text_reader *r = format_allocate(sizeof *r, offsetof(text_reader, keys));
     if (!r)
         return psd_no_memory();
     r->reader = (row_reader){.next = next_rows, .close = close_reader};

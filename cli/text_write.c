@@ -96,7 +96,7 @@ static int close_writer(row_writer *writer, bool keep)
 int text_create(const text_dialect *dialect, const file_options *options, const file_shape *shape,
                 row_writer **writer)
 {
-    text_writer *w = calloc(1, sizeof *w);
+    text_writer *w = format_allocate(sizeof *w, offsetof(text_writer, pieces));
     if (!w)
         return psd_no_memory();
     w->writer = (row_writer){write_rows, close_writer};

@@ -21,14 +21,18 @@ int psd_write_at(int fd, const void *bytes, size_t count, uint64_t offset)
     return 0;
 }
 
+/* The ordinary way takes whatever the direct one refuses, and finds the true cause of a failure. */
 static int write_flight(void *context)
 {
     const psd_spool *s = context;
-    if (s->flight.count == CHUNK_BYTES)
-        (void)fcntl(s->fd, F_SETFL, O_DIRECT);
-    int rc = psd_write_at(s->fd, s->flight.bytes, s->flight.count, s->flight.offset);
-    (void)fcntl(s->fd, F_SETFL, 0);
-    return rc;
+    ssize_t done = 0;
+    if (s->flight.count == CHUNK_BYTES && fcntl(s->fd, F_SETFL, O_DIRECT) == 0) {
+        done = pwrite(s->fd, s->flight.bytes, CHUNK_BYTES, (off_t)s->flight.offset);
+        done = PSD_MAX(done, 0);
+        (void)fcntl(s->fd, F_SETFL, 0);
+    }
+    return psd_write_at(s->fd, s->flight.bytes + done, s->flight.count - (size_t)done,
+                        s->flight.offset + (size_t)done);
 }
 
 static uint8_t *place_of(const psd_spool *s, uint64_t offset)
@@ -49,7 +53,7 @@ static int board(psd_spool *s)
 
 int psd_spool_write(psd_spool *s, const void *bytes, size_t count)
 {
-    if (!s->chunks && !(s->chunks = aligned_alloc(ALIGNMENT, 2 * CHUNK_BYTES)))
+    if (count && !s->chunks && !(s->chunks = aligned_alloc(ALIGNMENT, 2 * CHUNK_BYTES)))
         return psd_no_memory();
     for (size_t done = 0; done < count;) {
         if (s->filled && s->offset % CHUNK_BYTES == 0) {

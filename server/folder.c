@@ -178,11 +178,6 @@ int psd_file_written(const psd_file *file, int code)
                     : 0;
 }
 
-int psd_file_write(const psd_file *file, uint64_t offset, const void *bytes, size_t count)
-{
-    return psd_file_written(file, psd_write_at(file->fd, bytes, count, offset));
-}
-
 int psd_file_publish(psd_file *file)
 {
     const psd_folder *folder = file->folder;
@@ -211,6 +206,16 @@ void psd_file_close(psd_file *file)
     file->temporary = false;
 }
 
+static int write_both(int fd, const psd_buffer *head, const psd_buffer *payload)
+{
+    psd_spool spool = {.fd = fd, .offset = head->size};
+    int rc = psd_write_at(fd, head->data, head->size, 0);
+    if (rc == 0 && (rc = psd_spool_write(&spool, payload->data, payload->size)) == 0)
+        rc = psd_spool_finish(&spool);
+    psd_spool_free(&spool);
+    return rc;
+}
+
 int psd_record_write(const psd_folder *folder, const char *name, const void *message,
                      const psd_buffer *payload)
 {
@@ -228,9 +233,7 @@ int psd_record_write(const psd_folder *folder, const char *name, const void *mes
         rc = psd_file_create(&file, folder, name);
     }
     if (rc == 0)
-        rc = psd_file_write(&file, 0, head.data, head.size);
-    if (rc == 0)
-        rc = psd_file_write(&file, head.size, payload->data, payload->size);
+        rc = psd_file_written(&file, write_both(file.fd, &head, payload));
     if (rc == 0)
         rc = psd_file_publish(&file);
     psd_file_close(&file);

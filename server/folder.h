@@ -48,9 +48,8 @@ typedef struct psd_file {
 int psd_file_open(psd_file *file, const psd_folder *folder, const char *name);
 int psd_file_create(psd_file *file, const psd_folder *folder, const char *name);
 int psd_file_read(const psd_file *file, uint64_t offset, void *bytes, size_t count);
-int psd_file_write(const psd_file *file, uint64_t offset, const void *bytes, size_t count);
 
-/* Returns `code`, the outcome of a spool's call on the file. A failure gets the file's name. */
+/* Returns `code`, the outcome of a write of proto/spool.h. A failure gets the file's name. */
 int psd_file_written(const psd_file *file, int code);
 int psd_file_publish(psd_file *file);
 

@@ -123,7 +123,8 @@ int psd_part_finish(psd_part_writer *writer, PsdPart *part)
     header->checksum = header_checksum(header);
     PSD_TRY(append(writer, directory->data, directory->size));
     PSD_TRY(psd_file_written(&writer->file, psd_spool_finish(&writer->spool)));
-    PSD_TRY(psd_file_write(&writer->file, 0, header, sizeof *header));
+    PSD_TRY(
+        psd_file_written(&writer->file, psd_write_at(writer->file.fd, header, sizeof *header, 0)));
     part->seal = header->seal;
     part->bytes = writer->spool.offset;
     return 0;
@@ -340,24 +341,45 @@ psd_tally psd_image_tally(const psd_image *image, const PsdTable *table, uint32_
     for (size_t i = 0; i < image->count; i++) {
         const part_file *file = &image->files[i];
         size_t end = sections_before(file, table->id, partition + 1);
-        if (end > sections_before(file, table->id, partition))
-            return file->sections[end - 1].tally;
+        const psd_section *last = end ? &file->sections[end - 1] : NULL;
+        if (last && last->table == table->id && last->partition == partition)
+            return last->tally;
     }
     return (psd_tally){0};
+}
+
+static int compare_offsets(const void *left, const void *right)
+{
+    uint64_t a = ((const psd_section *)left)->offset;
+    uint64_t b = ((const psd_section *)right)->offset;
+    return (a > b) - (a < b);
+}
+
+/* In the order of the file, so that the system reads ahead. */
+static int verify_file(const psd_image *image, const part_file *file, psd_buffer *entries,
+                       uint64_t *bytes)
+{
+    psd_buffer sections = {0};
+    int rc = psd_buffer_append(&sections, file->sections, file->count * sizeof(psd_section));
+    if (sections.size)
+        qsort(sections.data, file->count, sizeof(psd_section), compare_offsets);
+    for (size_t i = 0; i < file->count && rc == 0; i++) {
+        const psd_section *s = (const psd_section *)sections.data + i;
+        if (s->partition >= image->first && s->partition < image->end) {
+            rc = read_section(file, s, "verifying", entries);
+            *bytes += entries->size;
+        }
+    }
+    psd_buffer_free(&sections);
+    return rc;
 }
 
 int psd_image_verify(const psd_image *image, uint64_t *bytes)
 {
     psd_buffer entries = {0};
     int rc = 0;
-    for (size_t i = 0; i < image->count; i++) {
-        const part_file *file = &image->files[i];
-        for (const psd_section *s = file->sections; s < file->sections + file->count; s++)
-            if (rc == 0 && s->partition >= image->first && s->partition < image->end) {
-                rc = read_section(file, s, "verifying", &entries);
-                *bytes += entries.size;
-            }
-    }
+    for (size_t i = 0; i < image->count && rc == 0; i++)
+        rc = verify_file(image, &image->files[i], &entries, bytes);
     psd_buffer_free(&entries);
     return rc;
 }

@@ -94,7 +94,7 @@ int psd_view_rowset(psd_view *view, const PsdTable *table, size_t keys, bool may
     *set = view->sets[at];
     if (*set || !may_block)
         return *set ? 0 : PSD_WOULD_BLOCK;
-    if ((view->peeks += keys) <= MAX_PEEKS)
+    if (atomic_fetch_add(&view->peeks, keys) + keys <= MAX_PEEKS)
         return 0;
     pthread_mutex_lock(&view->lock);
     *set = view->sets[at];

@@ -3,4 +3,4 @@ psd_add_replayed_fuzzer(load psctl_parts golden/ctr.txt golden/ctr.paddle golden
                         golden/ctr.txt.manifest.json)
 add_executable(fill-caches fill_caches.c)
 target_link_libraries(fill-caches PRIVATE psd_static)
-psd_add_pytest(cli commands dump load plan)
+psd_add_pytest(cli commands dump large load plan)

@@ -1,10 +1,15 @@
 """psctl plan, against what the caches and a server really take."""
 
 import json
+import os
 
 import numpy as np
 import pytest
 from programs import BUILD, PSCTL, run
+
+DEVICE = os.environ.get("PSD_TEST_DEVICE", "cpu")
+# A GPU maps memory 2 MiB at a time, so its tables must be larger.
+SCALE, BATCH = (1, 1024) if DEVICE == "cpu" else (16, 8192)
 
 
 def plan(*words):
@@ -15,13 +20,16 @@ def plan(*words):
     ("rows", "width", "optimizer"), [(102400, 32, "adam"), (409600, 16, "rowwise-adagrad")]
 )
 def test_the_planned_memory_holds_the_planned_rows(cluster, rows, width, optimizer):
+    rows *= SCALE
     table = (f"--width={width}", f"--optimizer={optimizer}")
-    tiers = plan(*table, f"--rows={rows}", "--batch=1024", "--device-rows=20%", "--shards=2")
+    tiers = plan(*table, f"--rows={rows}", f"--batch={BATCH}", "--device-rows=20%", "--shards=2")
     assert (tiers["device"]["rows"], tiers["host"]["rows"]) == (rows // 5, rows // 4)
     ctl = cluster(2)
     ctl("create", "t", *table)
     budgets = tiers["device"]["total_bytes"], tiers["host"]["total_bytes"]
-    cached = run(BUILD / "tests/bin/fill-caches", ctl.servers, "t", rows, 1024, 2, *budgets).split()
+    program = BUILD / "tests/bin/fill-caches"
+    cached = run(program, ctl.servers, "t", rows, BATCH, 2, *budgets, DEVICE).split()
+    print("cached", cached, "planned", tiers["device"]["rows"], tiers["host"]["rows"])
     for name, count in zip(("device", "host"), cached, strict=True):
         assert int(count) == pytest.approx(tiers[name]["rows"], rel=0.05)
     for server in ctl.json("status")["servers"]:
