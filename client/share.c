@@ -11,14 +11,15 @@
 #include "core/initial.h"
 
 #define GRAIN 512
+#define AHEAD 8
 
 typedef struct batch {
     psd_table *table;
     psd_layout layout;
     psd_origin origin;
     const psd_row_list *rows;
-    const bool *found;      /* NULL if all are */
-    const uint32_t *places; /* of their bases */
+    const bool *found; /* NULL if all are */
+    uint32_t *places;  /* of their bases */
 } batch;
 
 static const float *row_of(const batch *b, size_t i)
@@ -26,12 +27,29 @@ static const float *row_of(const batch *b, size_t i)
     return (const float *)(b->rows->rows + b->rows->places[i] * b->rows->stride);
 }
 
+/* The base of row i, in a loop that goes on to `end`. */
+PSD_INLINE float *visit_base(const batch *b, size_t i, size_t end)
+{
+    const psd_keymap *bases = &b->table->bases;
+    if (i + AHEAD < end) {
+        psd_prefetch_bytes(row_of(b, i + AHEAD), b->table->row_bytes);
+        psd_prefetch_bytes(psd_keymap_record(bases, b->places[i + AHEAD]), b->table->row_bytes);
+    }
+    return psd_keymap_record(bases, b->places[i]);
+}
+
+static void place_bases(const batch *b, size_t begin, size_t end)
+{
+    for (size_t i = begin; i < end; i++)
+        b->places[i] = psd_keymap_place(&b->table->bases, b->rows->keys[i]);
+}
+
 /* A base without flags stands for the initial value. */
 static void take_bases(void *context, size_t begin, size_t end)
 {
     const batch *b = context;
     for (size_t i = begin; i < end; i++) {
-        float *base = psd_keymap_record(&b->table->bases, b->places[i]);
+        float *base = visit_base(b, i, end);
         if (!b->found || b->found[i])
             memcpy(base, row_of(b, i), b->table->row_bytes);
         else
@@ -39,14 +57,15 @@ static void take_bases(void *context, size_t begin, size_t end)
     }
 }
 
-/* Leaves the differences where the bases were. */
+/* Leaves the differences where the bases were. A written row was fetched, so it has its base. */
 PSD_VECTORISED static void subtract(void *context, size_t begin, size_t end)
 {
     const batch *b = context;
     const size_t floats = psd_row_floats(b->layout);
+    place_bases(b, begin, end);
     for (size_t i = begin; i < end; i++) {
         const float *row = row_of(b, i);
-        float *base = psd_keymap_record(&b->table->bases, b->places[i]);
+        float *base = visit_base(b, i, end);
         psd_row_tail *tail = psd_row_tail_of(b->layout, base);
         if (!tail->flags)
             psd_row_init(&b->origin, b->rows->keys[i], base);
@@ -67,18 +86,12 @@ static void account(psd_table *table)
     table->base_bytes = bytes;
 }
 
-static int find_bases(psd_table *table, const psd_row_list *writes, const psd_row_list *fetches,
-                      psd_buffer *places)
+static int make_room(psd_table *table, const psd_row_list *writes, const psd_row_list *fetches,
+                     psd_buffer *places)
 {
-    psd_keymap *bases = &table->bases;
     size_t kept = fetches->passing ? 0 : fetches->count;
-    PSD_TRY(psd_buffer_reset(places, (writes->count + kept) * sizeof(uint32_t)));
-    PSD_TRY(psd_keymap_reserve(bases, kept)); /* a written row was fetched, so it has its base */
-    uint32_t *place = (uint32_t *)places->data;
-    for (size_t i = 0; i < writes->count; i++)
-        *place++ = psd_keymap_place(bases, writes->keys[i]);
-    for (size_t i = 0; i < kept; i++)
-        *place++ = psd_keymap_place(bases, fetches->keys[i]);
+    PSD_TRY(psd_buffer_reset(places, PSD_MAX(writes->count, kept) * sizeof(uint32_t)));
+    PSD_TRY(psd_keymap_reserve(&table->bases, kept));
     account(table);
     return 0;
 }
@@ -109,7 +122,7 @@ static int send_differences(void *context, const psd_row_list *writes, const psd
     psd_table *table = context;
     psd_pool *pool = table->client->pool;
     psd_buffer places = {0};
-    int rc = find_bases(table, writes, fetches, &places);
+    int rc = make_room(table, writes, fetches, &places);
     pthread_mutex_lock(&table->constants_lock);
     batch b = {table, .origin = psd_origin_of(&table->pushed_spec), .rows = writes,
                .places = (uint32_t *)places.data};
@@ -126,7 +139,7 @@ static int send_differences(void *context, const psd_row_list *writes, const psd
     if (rc == 0 && !fetches->passing) {
         b.rows = fetches;
         b.found = found;
-        b.places += writes->count;
+        place_bases(&b, 0, fetches->count);
         psd_pool_run(pool, fetches->count, GRAIN, take_bases, &b);
     }
     psd_buffer_free(&places);
