@@ -35,9 +35,12 @@ static void start_bags(void *context, size_t begin, size_t end)
     for (uint32_t s = psd_cpu_slot_of_bag(&plan, begin); plan.slots[s].first_bag < end; s++) {
         const psd_plan_slot slot[2] = {plan.slots[s], plan.slots[s + 1]};
         const uint32_t last = PSD_MIN((uint32_t)end, slot[1].first_bag);
+        uint32_t bag = PSD_MAX((uint32_t)begin, slot->first_bag);
         bool good = true;
         psd_run uses;
-        for (uint32_t bag = PSD_MAX((uint32_t)begin, slot->first_bag); bag < last; bag++)
+        for (; !slot->offsets && bag < last; bag++) /* which leaves nothing to check */
+            psd_plan_bag(&plan, slot, bag - slot->first_bag, &uses);
+        for (; bag < last; bag++)
             good &= psd_plan_bag(&plan, slot, bag - slot->first_bag, &uses);
         if (!good)
             blame(context, s + 1);
