@@ -88,11 +88,26 @@ PSD_INLINE float psd_initial_value(const psd_origin *origin, uint64_t sequence, 
     return psd_initial_weight(origin->initializer, sequence, column);
 }
 
+/* With a constant kind, this loop vectorises. Returns the columns that it filled. */
+PSD_INLINE uint32_t psd_weights_init(psd_initializer_kind kind, psd_origin origin,
+                                     uint64_t sequence, float *row)
+{
+    origin.initializer.kind = kind;
+    for (uint32_t column = 0; column < origin.width; column++)
+        row[column] = psd_initial_weight(origin.initializer, sequence, column);
+    return origin.width;
+}
+
 PSD_INLINE void psd_row_init(const psd_origin *origin, uint64_t key, float *row)
 {
     psd_layout layout = psd_layout_of(origin->optimizer, origin->width);
     uint64_t sequence = psd_row_sequence(origin->seed, key);
-    for (uint32_t column = 0; column < psd_row_floats(layout); column++)
+    uint32_t column = 0;
+    if (origin->optimizer != PSD_CTR && origin->initializer.kind == PSD_INIT_NORMAL)
+        column = psd_weights_init(PSD_INIT_NORMAL, *origin, sequence, row);
+    if (origin->optimizer != PSD_CTR && origin->initializer.kind == PSD_INIT_UNIFORM)
+        column = psd_weights_init(PSD_INIT_UNIFORM, *origin, sequence, row);
+    for (; column < psd_row_floats(layout); column++)
         row[column] = psd_initial_value(origin, sequence, column);
     memset(psd_row_tail_of(layout, row), 0, sizeof(psd_row_tail));
 }
