@@ -84,6 +84,7 @@ struct psd_client {
     psd_channel *lanes;
     size_t lanes_each;                /* to a server */
     uint32_t lane_of[PSD_PARTITIONS]; /* UINT32_MAX for another rank's */
+    uint16_t by_lane[PSD_PARTITIONS]; /* the partitions, in the order of that */
     psd_buffer routes, jobs;
     bool discarding; /* the caches hold rows from before a restore */
 

@@ -3,6 +3,7 @@
  * A partition always uses the same lane, which is one ordered connection. The lanes run on the
  * pool's threads, and each pipelines frames that carry both writes and fetches. */
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "client/client.h"
 #include "core/hash.h"
@@ -122,68 +123,73 @@ int psd_check_slice(const psd_client *client, uint64_t key)
                           key, owner, client->rank, client->ranks);
 }
 
-/* A counting sort of a list's positions by lane. */
+/* A counting sort of a list's positions by lane, and then by partition. So a frame's keys share
+ * few of the server's locks, and lie close together in its index. */
 typedef struct dealer {
-    const psd_client *client;
     const psd_row_list *list;
-    size_t lanes, hand;
-    uint32_t *items, *lane_of;
-    uint32_t *next; /* for each hand, a row with a count for each lane and one for foreign keys */
+    size_t hand;
+    uint32_t *items;
+    uint16_t *partitions;
+    uint32_t next[HANDS][PSD_PARTITIONS];
 } dealer;
-
-static size_t row_words(size_t lanes)
-{
-    return lanes + 1 + PSD_CACHE_LINE / sizeof(uint32_t); /* no two hands share a line */
-}
-
-static size_t dealer_words(size_t lanes, const psd_row_list *list)
-{
-    return 2 * list->count + HANDS * row_words(lanes);
-}
 
 static void count_hand(void *context, size_t begin, size_t end)
 {
-    const dealer d = *(const dealer *)context;
-    uint32_t *counts = d.next + begin / d.hand * row_words(d.lanes);
-    memset(counts, 0, (d.lanes + 1) * sizeof *counts);
-    for (size_t i = begin; i < end; i++) {
-        uint32_t lane = d.client->lane_of[psd_hash_partition(psd_key_hash(d.list->keys[i]))];
-        counts[d.lane_of[i] = PSD_MIN(lane, (uint32_t)d.lanes)]++;
-    }
+    dealer *d = context;
+    const uint64_t *keys = d->list->keys;
+    uint32_t *counts = memset(d->next[begin / d->hand], 0, sizeof *d->next);
+    for (size_t i = begin; i < end; i++)
+        counts[d->partitions[i] = (uint16_t)psd_hash_partition(psd_key_hash(keys[i]))]++;
 }
 
 static void deal_hand(void *context, size_t begin, size_t end)
 {
-    const dealer d = *(const dealer *)context;
-    uint32_t *next = d.next + begin / d.hand * row_words(d.lanes);
+    dealer *d = context;
+    uint32_t *next = d->next[begin / d->hand];
     for (size_t i = begin; i < end; i++)
-        d.items[next[d.lane_of[i]]++] = (uint32_t)i;
+        d->items[next[d->partitions[i]]++] = (uint32_t)i;
 }
 
-static int deal(const psd_client *client, const psd_row_list *list, bool writes, uint32_t *memory)
+static share *share_in(const psd_client *client, size_t lane, bool writes)
 {
-    lane_job *jobs = (lane_job *)client->jobs.data;
-    dealer d = {client, list, client->jobs.size / sizeof *jobs,
-                .hand = PSD_MAX(psd_div_up(list->count, HANDS), LEAST_HAND)};
-    d.items = memory;
-    d.lane_of = d.items + list->count;
-    d.next = d.lane_of + list->count;
+    lane_job *job = (lane_job *)client->jobs.data + lane;
+    return writes ? &job->writes : &job->fetches;
+}
+
+/* `items` has room for two numbers a key. */
+static int deal(const psd_client *client, const psd_row_list *list, bool writes, uint32_t *items)
+{
+    dealer d;
+    d.list = list;
+    d.hand = PSD_MAX(psd_div_up(list->count, HANDS), LEAST_HAND);
+    d.items = items;
+    d.partitions = (uint16_t *)(items + list->count);
     psd_pool_run(client->pool, list->count, d.hand, count_hand, &d);
+    const size_t hands = psd_div_up(list->count, d.hand);
     uint32_t total = 0;
-    for (size_t lane = 0; lane < d.lanes; lane++) {
+    for (size_t lane = 0, nth = 0; lane < client->jobs.size / sizeof(lane_job); lane++) {
         const uint32_t first = total;
-        for (size_t hand = 0; hand * d.hand < list->count; hand++) {
-            uint32_t *next = &d.next[hand * row_words(d.lanes) + lane];
-            total += *next;
-            *next = total - *next;
-        }
-        *(writes ? &jobs[lane].writes : &jobs[lane].fetches) =
-            (share){list, d.items + first, total - first, 0};
+        for (; hands && nth < PSD_PARTITIONS && client->lane_of[client->by_lane[nth]] == lane;
+             nth++)
+            for (size_t hand = 0; hand < hands; hand++) {
+                uint32_t *next = &d.next[hand][client->by_lane[nth]];
+                total += *next;
+                *next = total - *next;
+            }
+        *share_in(client, lane, writes) = (share){list, items + first, total - first, 0};
     }
     for (size_t i = 0; total < list->count && i < list->count; i++)
         PSD_TRY(psd_check_slice(client, list->keys[i]));
     psd_pool_run(client->pool, list->count, d.hand, deal_hand, &d);
     return 0;
+}
+
+static int compare_lanes(const void *left, const void *right, void *lane_of)
+{
+    const uint16_t a = *(const uint16_t *)left;
+    const uint16_t b = *(const uint16_t *)right;
+    const uint32_t *lanes = lane_of;
+    return lanes[a] == lanes[b] ? a - b : lanes[a] < lanes[b] ? -1 : 1;
 }
 
 int psd_store_open(psd_client *client, uint32_t threads)
@@ -196,7 +202,10 @@ int psd_store_open(psd_client *client, uint32_t threads)
         bool own = psd_partition_rank(partition, client->ranks) == client->rank;
         client->lane_of[partition] =
             own ? (uint32_t)(server * client->lanes_each + turn) : UINT32_MAX;
+        client->by_lane[partition] = (uint16_t)partition;
     }
+    qsort_r(client->by_lane, PSD_PARTITIONS, sizeof *client->by_lane, compare_lanes,
+            client->lane_of);
     PSD_TRY(
         psd_buffer_reset(&client->jobs, client->lanes_each * cluster->count * sizeof(lane_job)));
     return psd_channels_open(cluster, client->lanes_each, cluster->writer, NULL, &client->lanes);
@@ -209,9 +218,8 @@ static int transfer_locked(const psd_table *table, const PsdRequest *how,
     lane_job *jobs = (lane_job *)client->jobs.data;
     size_t lanes = client->jobs.size / sizeof *jobs;
     PSD_TRY(psd_client_check(client));
-    size_t words = dealer_words(lanes, writes);
-    PSD_TRY(psd_buffer_reset(&client->routes,
-                             (words + dealer_words(lanes, fetches)) * sizeof(uint32_t)));
+    PSD_TRY(
+        psd_buffer_reset(&client->routes, 2 * (writes->count + fetches->count) * sizeof(uint32_t)));
     for (size_t lane = 0; lane < lanes; lane++)
         jobs[lane] = (lane_job){{PSD_OP__EXCHANGE, 0, 0, build_frame, take_frame},
                                 table,
@@ -219,7 +227,7 @@ static int transfer_locked(const psd_table *table, const PsdRequest *how,
                                 &client->lanes[lane],
                                 .found = found};
     PSD_TRY(deal(client, writes, true, (uint32_t *)client->routes.data));
-    PSD_TRY(deal(client, fetches, false, (uint32_t *)client->routes.data + words));
+    PSD_TRY(deal(client, fetches, false, (uint32_t *)client->routes.data + 2 * writes->count));
     for (lane_job *job = jobs; job < jobs + lanes; job++) {
         size_t most = PSD_MAX(job->writes.count, job->fetches.count);
         size_t frames = job->errand.count = psd_div_up(most, FRAME_BYTES / table->row_bytes);
