@@ -148,20 +148,29 @@ PSD_INLINE bool psd_plan_is_padding(const psd_plan_head *head, uint64_t key)
     return head->has_padding_key && key == head->padding_key;
 }
 
-/* Returns the key. */
-PSD_INLINE uint64_t psd_plan_gather(const psd_plan *plan, const psd_plan_head *head,
-                                    const psd_plan_slot *slot, uint32_t source, uint32_t use)
+/* Where a use's key and weight are in its slot's arrays. */
+PSD_INLINE uint64_t psd_slot_element(const psd_plan_slot *slot, uint32_t use)
 {
-    uint64_t at = (slot->base + (use - slot->first_use)) * slot->key_stride;
-    uint64_t key = head->keys_32 ? (uint64_t)(int64_t)((const int32_t *)slot->keys)[at]
-                                 : ((const uint64_t *)slot->keys)[at];
-    plan->keys[use] = key = psd_plan_is_padding(head, key) ? key : key + slot->key_add;
-    plan->sources[use] = source;
-    if (plan->scales) {
-        plan->scales[use] = slot->weights ? slot->weights[at] : 1;
-        plan->tags[use] = use;
-    }
-    return key;
+    return (slot->base + (use - slot->first_use)) * slot->key_stride;
+}
+
+PSD_INLINE uint64_t psd_slot_id(const psd_plan_head *head, const psd_plan_slot *slot, uint32_t use)
+{
+    const uint64_t at = psd_slot_element(slot, use);
+    return head->keys_32 ? (uint64_t)(int64_t)((const int32_t *)slot->keys)[at]
+                         : ((const uint64_t *)slot->keys)[at];
+}
+
+PSD_INLINE uint64_t psd_slot_key(const psd_plan_head *head, const psd_plan_slot *slot, uint64_t id)
+{
+    return psd_plan_is_padding(head, id) ? id : id + slot->key_add;
+}
+
+/* For a plan that is scaled. */
+PSD_INLINE void psd_plan_weigh(const psd_plan *plan, const psd_plan_slot *slot, uint32_t use)
+{
+    plan->scales[use] = slot->weights ? slot->weights[psd_slot_element(slot, use)] : 1;
+    plan->tags[use] = use;
 }
 
 /* A mean is a sum with weights. */

@@ -7,7 +7,8 @@
 #define TILE_USES 16 /* that a group of lanes pools */
 #define BLOCK_BITS 10
 #define BLOCK_USES (1U << BLOCK_BITS)
-#define THREAD_USES (BLOCK_USES / PSD_BLOCK)
+#define THREAD_USES (BLOCK_USES / PSD_BLOCK) /* consecutive ones */
+#define NOBODY UINT32_MAX
 
 /* One block copies the description, and finds where each slot's uses and tiles start. */
 static __global__ void measure(psd_plan plan, const psd_plan_head *description)
@@ -91,78 +92,138 @@ static __device__ uint32_t bag_of(const psd_plan *plan, const psd_plan_slot *slo
     return bag;
 }
 
-/* Enters a use into a set whose cells are zero or 1 + a use, and returns the first to have entered
- * with its key. */
-template <class KeyOf>
-static __device__ uint32_t enter(uint32_t *cells, uint32_t count, uint32_t cell, uint32_t use,
-                                 uint64_t key, KeyOf key_of)
+/* The bag of a use, among all the batch's, given one that is no later. */
+static __device__ uint32_t bag_from(const psd_plan &plan, uint32_t bags, uint32_t bag, uint32_t use)
 {
-    for (;; cell = cell + 1 == count ? 0 : cell + 1) {
-        uint32_t held = atomicCAS(cells + cell, 0, use + 1);
-        if (!held)
-            return use;
-        if (key_of(held - 1) == key)
-            return held - 1;
+    for (uint32_t step = 1; step;)
+        if (bag + step < bags && plan.bag_starts[bag + step] <= use) {
+            bag += step;
+            step *= 2;
+        } else {
+            step /= 2;
+        }
+    return bag;
+}
+
+template <class T> struct __align__(16) thread_values
+{
+    T at[THREAD_USES];
+};
+
+/* Gathers the uses from `first`. Beyond the batch's end, the last one stands in. */
+static __device__ thread_values<uint64_t> gather(const psd_plan &plan, const psd_plan_head &head,
+                                                 uint32_t first)
+{
+    thread_values<uint64_t> keys;
+    thread_values<uint32_t> sources;
+    uint32_t slots[THREAD_USES];
+    uint32_t s = psd_slot_of<&psd_plan_slot::first_use>(&plan, first);
+    uint32_t bag = plan.slots[s].first_bag + bag_of(&plan, &plan.slots[s], first);
+#pragma unroll
+    for (uint32_t i = 0; i < THREAD_USES; i++) {
+        const uint32_t use = PSD_MIN(first + i, head.report.uses - 1);
+        if (i)
+            bag = bag_from(plan, head.bag_count, bag, use);
+        while (plan.slots[s + 1].first_use <= use)
+            s++;
+        slots[i] = s;
+        sources.at[i] = s << head.bag_bits | (bag - plan.slots[s].first_bag);
+        keys.at[i] = psd_slot_id(&head, &plan.slots[s], use);
+    }
+#pragma unroll
+    for (uint32_t i = 0; i < THREAD_USES; i++)
+        keys.at[i] = psd_slot_key(&head, &plan.slots[slots[i]], keys.at[i]);
+    *(decltype(keys) *)(plan.keys + first) = keys;
+    *(decltype(sources) *)(plan.sources + first) = sources;
+#pragma unroll
+    for (uint32_t i = 0; i < THREAD_USES; i++)
+        if (plan.scales && first + i < head.report.uses)
+            psd_plan_weigh(&plan, &plan.slots[slots[i]], first + i);
+    return keys;
+}
+
+/* Enters a thread's uses into a set whose cells are zero or 1 + a use, all at once, and replaces
+ * each with the first to have entered with its key. NOBODY stays out. */
+template <class KeyOf>
+static __device__ void enter(uint32_t *cells, uint32_t count, const thread_values<uint64_t> &keys,
+                             thread_values<uint32_t> hashes, thread_values<uint32_t> *uses,
+                             KeyOf key_of)
+{
+    uint32_t at[THREAD_USES];
+    uint32_t held[THREAD_USES]; /* zero once it is done */
+    uint32_t any = 0;
+#pragma unroll
+    for (uint32_t i = 0; i < THREAD_USES; i++) {
+        at[i] = psd_hash_bucket(hashes.at[i], count);
+        any |= held[i] = uses->at[i] + 1;
+    }
+    while (any) {
+        uint64_t others[THREAD_USES];
+#pragma unroll
+        for (uint32_t i = 0; i < THREAD_USES; i++)
+            if (held[i])
+                held[i] = atomicCAS(cells + at[i], 0, uses->at[i] + 1);
+#pragma unroll
+        for (uint32_t i = 0; i < THREAD_USES; i++)
+            others[i] = held[i] ? key_of(held[i] - 1) : 0;
+        any = 0;
+#pragma unroll
+        for (uint32_t i = 0; i < THREAD_USES; i++) {
+            if (held[i] && others[i] == keys.at[i]) {
+                uses->at[i] = held[i] - 1;
+                held[i] = 0;
+            }
+            at[i] = at[i] + 1 == count ? 0 : at[i] + 1;
+            any |= held[i];
+        }
     }
 }
 
 /* A block elects among its own uses first, so a hot key comes to the batch's set once a block. */
 static __global__ void __launch_bounds__(PSD_BLOCK) elect(psd_plan plan)
 {
-    __shared__ uint64_t keys[BLOCK_USES];
-    __shared__ uint32_t cells[2 * BLOCK_USES];
-    __shared__ psd_block_list<BLOCK_USES> candidates;
+    __shared__ thread_values<uint64_t> block_keys[PSD_BLOCK];
+    __shared__ thread_values<uint32_t> cells[4 * PSD_BLOCK];
     const psd_plan_head head = *plan.head;
-    const uint32_t first = blockIdx.x * BLOCK_USES;
+    const uint32_t first = (uint32_t)psd_thread_index() * THREAD_USES;
     const uint32_t uses = head.report.fault ? 0 : head.report.uses;
-    for (uint32_t cell = threadIdx.x; cell < PSD_COUNT_OF(cells); cell += PSD_BLOCK)
-        cells[cell] = 0;
-    uint32_t s = psd_slot_of<&psd_plan_slot::first_use>(&plan, first + threadIdx.x);
+    for (uint32_t i = threadIdx.x; i < PSD_COUNT_OF(cells); i += PSD_BLOCK)
+        cells[i] = {};
+    thread_values<uint64_t> keys = {};
+    if (first < uses)
+        block_keys[threadIdx.x] = keys = gather(plan, head, first);
+    thread_values<uint32_t> hashes;
+    thread_values<uint32_t> locals;
 #pragma unroll
-    for (uint32_t turn = 0; turn < THREAD_USES; turn++) {
-        const uint32_t use = first + turn * PSD_BLOCK + threadIdx.x;
-        if (use >= uses)
-            break;
-        while (plan.slots[s + 1].first_use <= use)
-            s++;
-        uint32_t source = s << head.bag_bits | bag_of(&plan, &plan.slots[s], use);
-        keys[use - first] = psd_plan_gather(&plan, &head, &plan.slots[s], source, use);
-    }
-    candidates.start();
-
-    uint32_t chosen[THREAD_USES];
-#pragma unroll
-    for (uint32_t turn = 0; turn < THREAD_USES; turn++) {
-        const uint32_t i = turn * PSD_BLOCK + threadIdx.x;
-        chosen[turn] = BLOCK_USES;
-        if (first + i < uses && !psd_plan_is_padding(&head, keys[i]))
-            chosen[turn] = enter(cells, PSD_COUNT_OF(cells),
-                                 (uint32_t)(keys[i] * 0x9e3779b97f4a7c15ULL >> (63 - BLOCK_BITS)),
-                                 i, keys[i], [&](uint32_t other) { return keys[other]; });
-        if (chosen[turn] == i)
-            candidates.add(i);
-    }
-    __threadfence(); /* other blocks read a candidate's key once they meet it in the set */
-    __syncthreads();
-
-    uint32_t *leaders = cells;
-    for (uint32_t nth = threadIdx.x; nth < candidates.count; nth += PSD_BLOCK) {
-        const uint32_t i = candidates.items[nth];
-        const uint32_t count = psd_set_cells(plan.shape.keys);
-        leaders[i] =
-            enter((uint32_t *)plan.temporary, count, psd_hash_bucket(psd_key_hash(keys[i]), count),
-                  first + i, keys[i], [&](uint32_t other) {
-                      return cuda::atomic_ref<uint64_t, cuda::thread_scope_device>(plan.keys[other])
-                          .load(cuda::memory_order_relaxed);
-                  });
+    for (uint32_t i = 0; i < THREAD_USES; i++) {
+        hashes.at[i] = (uint32_t)psd_key_hash(keys.at[i]);
+        bool counts = first + i < uses && !psd_plan_is_padding(&head, keys.at[i]);
+        locals.at[i] = counts ? (first + i) % BLOCK_USES : NOBODY;
     }
     __syncthreads();
+    enter((uint32_t *)cells, PSD_COUNT_OF(cells) * THREAD_USES, keys, hashes, &locals,
+          [&](uint32_t other) { return ((uint64_t *)block_keys)[other]; });
+
+    thread_values<uint32_t> leaders;
 #pragma unroll
-    for (uint32_t turn = 0; turn < THREAD_USES; turn++) {
-        const uint32_t use = first + turn * PSD_BLOCK + threadIdx.x;
-        if (use < plan.shape.keys)
-            plan.leaders[use] = chosen[turn] < BLOCK_USES ? leaders[chosen[turn]] : plan.shape.keys;
-    }
+    for (uint32_t i = 0; i < THREAD_USES; i++)
+        leaders.at[i] = locals.at[i] == (first + i) % BLOCK_USES ? first + i : NOBODY;
+    __threadfence(); /* other blocks read a use's key once they meet it in the set */
+    enter((uint32_t *)plan.temporary, psd_set_cells(plan.shape.keys), keys, hashes, &leaders,
+          [&](uint32_t other) {
+              return cuda::atomic_ref<uint64_t, cuda::thread_scope_device>(plan.keys[other])
+                  .load(cuda::memory_order_relaxed);
+          });
+
+    __syncthreads();
+    cells[threadIdx.x] = leaders;
+    __syncthreads();
+#pragma unroll
+    for (uint32_t i = 0; i < THREAD_USES; i++)
+        leaders.at[i] =
+            locals.at[i] == NOBODY ? plan.shape.keys : ((uint32_t *)cells)[locals.at[i]];
+    if (first < plan.shape.keys)
+        *(decltype(leaders) *)(plan.leaders + first) = leaders;
 }
 
 static __global__ void weigh_means(psd_plan plan)

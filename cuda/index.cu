@@ -1,7 +1,7 @@
 /* index.cu: the phases that read and change the device cache's index. */
 #include "cuda/device.cuh"
 
-#define PROBES_PER_BLOCK 1024
+#define PROBES_PER_BLOCK 512
 
 static __global__ void probe_leaders(psd_tier tier, psd_plan plan, psd_tallies *tallies,
                                      psd_plan_report *report)

@@ -69,7 +69,10 @@ PSD_VECTORISED static void gather(void *context, size_t begin, size_t end)
         for (uint32_t last = PSD_MIN((uint32_t)end, plan.slots[s + 1].first_use); use < last;
              use++) {
             bag = PSD_MAX(bag, marks[use - begin]);
-            psd_plan_gather(&plan, &head, &slot, to_source + bag, use);
+            plan.keys[use] = psd_slot_key(&head, &slot, psd_slot_id(&head, &slot, use));
+            plan.sources[use] = to_source + bag;
+            if (plan.scales)
+                psd_plan_weigh(&plan, &slot, use);
         }
     }
     psd_group_block(grouping, begin, end);
