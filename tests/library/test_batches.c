@@ -214,3 +214,47 @@ TEST(keys_at_the_edges_of_the_range_work_in_every_tier)
         NEAR(*dumped_row(dump, keys[i]), -12 * values[i], 0);
     }
 }
+
+/* A GPU sorts a slot by itself if it is small enough and shares no key with another. */
+TEST(a_rows_bits_do_not_depend_on_the_other_keys_of_its_batch)
+{
+    enum { SLOTS = 7, WIDTH = 4, IDS = 3000, ROWS = SLOTS * IDS, MOST = 17408, SHARED = 1 };
+    static const size_t counts[SLOTS] = {MOST, 0, 700, 2, 5000, 9000, 1};
+    psd_client *client = OPEN_CLIENT();
+    uint64_t random = 5;
+    uint64_t *ids = NEW(uint64_t, MOST);
+    for (size_t i = 0; i < MOST; i++)
+        ids[i] = 2 + support_random(&random) % (1 + support_random(&random) % (IDS - 2)) /
+                         (1 + i % 2 * 500);
+    const float *gradients = random_floats(MOST * WIDTH, 1);
+    psd_slot slots[SLOTS];
+    psd_matrix matrices[SLOTS];
+    double *wanted = NEW(double, ROWS *WIDTH);
+    for (size_t s = 0; s < SLOTS; s++) {
+        slots[s] = (psd_slot){.keys = to_device(client, ids, MOST * sizeof *ids),
+                              .count = counts[s],
+                              .key_add = s * IDS};
+        matrices[s] =
+            (psd_matrix){.data = to_device(client, gradients, MOST * WIDTH * sizeof(float))};
+        for (size_t i = 0; i < counts[s] * WIDTH; i++)
+            wanted[(s * IDS + ids[i / WIDTH]) * WIDTH + i % WIDTH] -= gradients[i];
+    }
+    const float *first = NULL;
+    for (size_t round = 0; round < 12; round++) {
+        doing("round %zu", round);
+        /* From round 6, the empty slot and the last one hold the same key. */
+        psd_slot shared = {.keys = to_device(client, key_range(SHARED, 1), 8), .count = 1};
+        if (round == 6)
+            slots[1] = slots[SLOTS - 1] = shared;
+        test_table table = open_table(client, "t", counter_spec(WIDTH));
+        psd_gradient gradient = {prefetch(table, batch_of(slots, SLOTS)), matrices, NULL};
+        OK(psd_push(table.handle, &gradient, 1, NULL, NULL));
+        const float *rows = get_rows(table, key_range(0, ROWS), ROWS).weights;
+        NEAR(rows[SHARED * WIDTH], round < 6 ? 0 : -2 * gradients[0], 0);
+        for (size_t i = 0; !first && i < ROWS * WIDTH; i++)
+            NEAR(rows[i], wanted[i], 1e-3);
+        first = first ? first : rows;
+        SAME_FLOATS(rows + 2 * WIDTH, first + 2 * WIDTH, (ROWS - IDS - 2) * WIDTH);
+        OK(psd_table_drop(client, "t"));
+    }
+}
