@@ -11,7 +11,7 @@ A floor adds up the bare work that a command cannot avoid, as one core does it i
   text    the text at 100 MB/s, which is the target for a core
 
 A dump's time includes its sync, and that of a load or an edit its checkpoint. Where the floor has
-`read`, the checkpoints' files are first dropped from the page cache.
+`read`, all files are first dropped from the page cache.
 """
 
 import argparse
@@ -33,6 +33,7 @@ import numpy as np
 PIECE_BYTES = 4 << 20
 TEXT_BYTES_PER_S = 100e6
 EDIT = "start sync sync"  # a part, and then a commit record
+LOAD = f"{EDIT} read touch gather write"
 Word = str | Path
 
 
@@ -130,7 +131,7 @@ class Bench:
         )
 
     def evict(self) -> None:
-        for path in self.folder.rglob("*.part"):
+        for path in filter(Path.is_file, self.folder.rglob("*")):
             with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -158,7 +159,7 @@ class Bench:
             if job:
                 self.psctl("-j", "ctr", "load", "t", "model", "--optimizer=ctr")
             self.time(f"{job}dump --format {form} -o {form}", "start gather write" + text, form)
-            self.time(f"-j copy load {form}", f"{EDIT} touch gather write" + text, form)
+            self.time(f"-j copy load {form}", LOAD + text, form)
             self.discard(form)
             if job:
                 self.psctl("drop-job", "ctr")
@@ -190,7 +191,7 @@ class Bench:
         self.time("drop-job copy", "start sync")
         self.time("checkpoint export backup", "start gather write")
         self.time("checkpoint verify backup", "start read")
-        self.time("-j copy checkpoint import backup", f"{EDIT} read touch gather write")
+        self.time("-j copy checkpoint import backup", LOAD)
         self.discard("backup")
         self.time(f"checkpoint restore {before}", "start sync read touch")
         self.restart()
@@ -205,7 +206,7 @@ class Bench:
         table = manifest["tables"][0]
         manifest["tables"] = [table | {"name": f"t{i}"} for i in range(self.options.tables)]
         path.write_text(json.dumps(manifest))
-        self.time("-j many load many", f"{EDIT} touch gather write")
+        self.time("-j many load many", LOAD)
         self.time("-j many tables", "start")
         self.time("-j many status", "start")
         self.time("-j many rename t0 u", EDIT)
@@ -229,7 +230,7 @@ class Bench:
             print(f" {name} {self.table_bytes / self.floors[name] / 1e6:.0f}", end="")
         print(f"\n{'':46}{'ms':>9}{'MB/s':>7}{'floor':>9}{'ratio':>7}")
         self.show("(empty servers start)", seconds_of(self.start), "start sync")
-        self.time("load t model", f"{EDIT} touch gather write", "model")
+        self.time("load t model", LOAD, "model")
         for topic in options.topics.split(","):
             getattr(self, topic)()
 

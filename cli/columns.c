@@ -151,6 +151,8 @@ static int take(column_set *set, column_kind kind, void *to, size_t count, size_
     size_t bytes = count * (converted ? from->type->bytes : native_bytes);
     PSD_TRY(file_read(&set->files[kind], converted ? set->raw : to, bytes, from->offset));
     from->offset += bytes;
+    if (bytes)
+        file_forget(&set->files[kind], from->offset);
     if (converted)
         from->type->convert(set->raw, count, to);
     return 0;

@@ -9,6 +9,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define FORGOTTEN_BYTES (16U << 20) /* more than any one read */
+
 int path_format(char path[PATH_MAX], const char *format, ...)
 {
     va_list arguments;
@@ -75,6 +77,13 @@ int file_read(const data_file *file, void *data, size_t bytes, uint64_t offset)
         done += (size_t)got;
     }
     return 0;
+}
+
+void file_forget(const data_file *file, uint64_t offset)
+{
+    uint64_t bytes = PSD_MIN(offset, FORGOTTEN_BYTES);
+    if (bytes)
+        (void)posix_fadvise(file->fd, (off_t)(offset - bytes), (off_t)bytes, POSIX_FADV_DONTNEED);
 }
 
 static int written(const data_file *file, int code)

@@ -33,6 +33,11 @@ int file_open(const char *path, data_file *file);
 int file_create(const char *path, uint64_t offset, data_file *file);
 
 int file_read(const data_file *file, void *data, size_t bytes, uint64_t offset);
+
+/* Lets the system reuse the cache of the last bytes before `offset`, which will not be read again.
+ * That is quicker than new pages, and leaves memory to a server on the same machine. */
+void file_forget(const data_file *file, uint64_t offset);
+
 int file_write(data_file *file, const void *data, size_t bytes);
 
 /* Closes, after syncing if `keep`. */

@@ -23,6 +23,8 @@ static int refill(line_source *source)
     if (code != Z_OK)
         return psd_fail(PSD_ECORRUPT, "%s: the gzip data is %s", source->file.path,
                         code == Z_BUF_ERROR ? "cut short" : "damaged");
+    if (source->file.regular)
+        file_forget(&source->file, (uint64_t)gzoffset(source->stream));
     source->filled += (size_t)got;
     source->buffer[source->filled] = 0;
     source->ended = (unsigned)got < room;

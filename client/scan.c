@@ -5,8 +5,8 @@
 
 #include "client/client.h"
 
-#define MAX_LANES 4       /* to a server */
-#define PIECES_TO_SPLIT 8 /* a server with fewer is not worth more connections */
+#define MAX_LANES 5                 /* to a server */
+#define BYTES_FOR_LANES (16U << 20) /* a server with fewer gets one */
 
 typedef struct lane {
     uint64_t cursor;
@@ -24,14 +24,27 @@ struct psd_scan {
     lane lanes[];
 };
 
+/* `counted` holds the server's count of the table. */
+static void split(lane *lanes, size_t count, const psd_channel *counted)
+{
+    const psd_peer *peer = counted->peer;
+    count = counted->reply->bytes < BYTES_FOR_LANES ? 1 : count;
+    for (size_t i = 0; i < count; i++) {
+        lanes[i].cursor = (uint64_t)(i ? lanes[i - 1].until : peer->first) << 32;
+        lanes[i].until = peer->first + (uint32_t)((peer->end - peer->first) * (i + 1) / count);
+    }
+}
+
 static int open_scan(psd_table *table, const char *since, psd_scan **out)
 {
     psd_cluster *cluster = &table->client->cluster;
     PSD_TRY(psd_require(out));
     PSD_TRY(psd_cache_flush(table->cache));
-    if (since)
-        PSD_TRY(psd_lookup(cluster, since));
-    size_t each = PSD_MIN(psd_div_up(psd_core_count(), cluster->count), MAX_LANES);
+    /* Counting also makes the servers keep a reader's checkpoint open between its scans. */
+    PSD_TRY(psd_table_count(table->client, table->id, &(uint64_t){0}, &(uint64_t){0}));
+    /* An odd number of lanes are at different locks of the server, and so are the rows of a dump
+     * when it is loaded. */
+    size_t each = PSD_MIN(psd_div_up(psd_core_count(), cluster->count) | 1, MAX_LANES);
     psd_scan *scan = calloc(1, sizeof *scan + cluster->count * each * sizeof(lane));
     if (!scan)
         return psd_no_memory();
@@ -44,9 +57,9 @@ static int open_scan(psd_table *table, const char *since, psd_scan **out)
     scan->request.table_id = table->id;
     scan->request.name = table->name;
     for (size_t i = 0; i < cluster->count; i++)
-        scan->lanes[i * each].until = cluster->control[i].peer->end;
+        split(scan->lanes + i * each, each, &cluster->control[i]);
     int rc = psd_channels_open(cluster, each, false, NULL, &scan->channels);
-    if (rc == 0 && since)
+    if (rc == 0 && since && (rc = psd_lookup(cluster, since)) == 0)
         rc = psd_message_copy(cluster->control->reply->commit, &scan->request.commit);
     if (rc < 0)
         psd_scan_close(scan);
@@ -92,19 +105,6 @@ static const PsdRequest *request_of(psd_scan *scan, const lane *l)
     return &scan->request;
 }
 
-/* After a server's first piece, its lanes share the partitions that are left. */
-static void split(lane *lanes, size_t count, const psd_peer *peer)
-{
-    uint32_t next = (uint32_t)(lanes->cursor >> 32) + 1;
-    if (!has_more(lanes) || (next - peer->first) * PIECES_TO_SPLIT > peer->end - peer->first)
-        return;
-    for (size_t i = 0; i < count; i++) {
-        lanes[i].until = next + (uint32_t)((peer->end - next) * (i + 1) / count);
-        if (i)
-            lanes[i].cursor = (uint64_t)lanes[i - 1].until << 32;
-    }
-}
-
 static int read_piece(psd_scan *scan, size_t at)
 {
     psd_channel *channel = &scan->channels[at];
@@ -114,10 +114,7 @@ static int read_piece(psd_scan *scan, size_t at)
         channel->frame.payload_bytes % (PSD_KEY_BYTES + scan->table->row_bytes))
         return psd_fail(PSD_EPROTOCOL, "server %s: its scan makes no sense",
                         channel->peer->address);
-    bool first = !l->cursor;
     l->cursor = channel->reply->cursor;
-    if (first)
-        split(l, scan->each, channel->peer);
     if (has_more(l))
         psd_call_ahead(channel, PSD_OP__SCAN, request_of(scan, l));
     return 0;
@@ -128,9 +125,11 @@ static int next_piece(psd_scan *scan, const psd_channel **piece)
 {
     *piece = NULL;
     for (size_t tried = 0; tried < scan->count && !*piece; tried++) {
-        if (has_more(&scan->lanes[scan->turn])) {
-            PSD_TRY(read_piece(scan, scan->turn));
-            *piece = &scan->channels[scan->turn];
+        size_t servers = scan->count / scan->each;
+        size_t at = scan->turn % servers * scan->each + scan->turn / servers;
+        if (has_more(&scan->lanes[at])) {
+            PSD_TRY(read_piece(scan, at));
+            *piece = &scan->channels[at];
         }
         scan->turn = (scan->turn + 1) % scan->count;
     }

@@ -2,8 +2,8 @@
  * A cursor is a partition, shifted left by 32, plus the low half of a hash. */
 #include "server/job.h"
 
-#define SCAN_BYTES (2U << 20) /* that a reply aims at */
-#define DIGEST_SCANS 4        /* times as many for a digest, which sends none of them */
+#define SCAN_BYTES (1U << 20) /* that a reply aims at */
+#define DIGEST_SCANS 8        /* times as many for a digest, which sends none of them */
 
 typedef struct comparison {
     psd_buffer entries, records, found;
@@ -99,7 +99,7 @@ static int scan_piece(psd_call *call, psd_source from, comparison *c, uint64_t *
     }
     uint64_t bytes = records * (PSD_KEY_BYTES + row_bytes);
     /* Each piece walks the partition's whole index, so a huge partition has larger pieces. */
-    uint64_t pieces = bytes / PSD_MAX(SCAN_BYTES, 4 * records) + 1;
+    uint64_t pieces = bytes / PSD_MAX(SCAN_BYTES, 8 * records) + 1;
     uint64_t high = PSD_MIN((uint32_t)cursor + psd_div_up(PSD_HASH_END, pieces), PSD_HASH_END);
     if (earlier)
         PSD_TRY(append_changes(call, from.set, session->since_excerpt.set, cursor, high, c));
