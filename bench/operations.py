@@ -11,14 +11,17 @@ A floor adds up the bare work that a command cannot avoid, as one core does it i
   text    the text at 100 MB/s, which is the target for a core
 
 A dump's time includes its sync, and that of a load or an edit its checkpoint. Where the floor has
-`read`, all files are first dropped from the page cache.
+`read`, all files are first dropped from the page cache. For text, /CPU is the MB per CPU-second of
+psctl.
 """
 
 import argparse
 import contextlib
+import fcntl
 import json
 import mmap
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -43,6 +46,11 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.monotonic() - started
 
 
+def cpu_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def size_of(path: Path) -> int:
     return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
 
@@ -62,7 +70,9 @@ def measure_disk(path: Path, size: int) -> dict[str, float]:
     piece.write(os.urandom(PIECE_BYTES))
     offsets = range(0, size, PIECE_BYTES)
     share = size / (len(offsets) * PIECE_BYTES)
-    file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
+    file = os.open(path, os.O_RDWR | os.O_CREAT)
+    with contextlib.suppress(OSError):  # as psd does
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
     write = seconds_of(lambda: [os.pwrite(file, piece, at) for at in offsets])
     write += seconds_of(lambda: os.fsync(file))
     read = seconds_of(lambda: [os.preadv(file, [piece], at) for at in offsets])
@@ -120,12 +130,13 @@ class Bench:
     def latest(self) -> str:
         return str(json.loads(self.psctl("checkpoint", "list", "--json"))[-1]["id"])
 
-    def show(self, label: str, seconds: float, floor: str, size: int = 0) -> None:
-        floors = self.floors | {"text": size / TEXT_BYTES_PER_S}
+    def show(self, label: str, seconds: float, floor: str, size: int = 0, cpu: float = 0) -> None:
+        floors = self.floors | {"text": size / TEXT_BYTES_PER_S, "interval": 0.01}
         least = sum(floors[name] for name in floor.split())
         rate = f"{size / seconds / 1e6:.0f}" if size else ""
+        per_cpu = f"{size / cpu / 1e6:.0f}" if "text" in floor else ""
         print(
-            f"{label[:46]:46}{seconds * 1e3:9.1f}{rate:>7}{least * 1e3:9.1f}"
+            f"{label[:46]:46}{seconds * 1e3:9.1f}{rate:>7}{per_cpu:>7}{least * 1e3:9.1f}"
             f"{seconds / least:7.1f}  {floor}",
             flush=True,
         )
@@ -144,9 +155,11 @@ class Bench:
         """The rate counts the bytes of `file`, or else the table's if the floor has them."""
         if "read" in floor:
             self.evict()
+        cpu = cpu_of_children()
         seconds = seconds_of(lambda: self.psctl(*command.split()))
+        cpu = cpu_of_children() - cpu
         size = self.table_bytes if {"gather", "read"} & set(floor.split()) else 0
-        self.show(command, seconds, floor, size_of(self.folder / file) if file else size)
+        self.show(command, seconds, floor, size_of(self.folder / file) if file else size, cpu)
 
     def discard(self, name: str) -> None:
         self.psctl("drop-job", "copy")
@@ -167,7 +180,7 @@ class Bench:
     def reads(self) -> None:
         for command in ("status", "jobs", "clients", "tables", "describe t", "get t 1 2 3"):
             self.time(command, "start")
-        self.time("top --count 1 --interval 10ms", "start")
+        self.time("top --count 1 --interval 10ms", "start interval")
         self.time("plan --rows 1G --width 8", "start")
         self.time("digest t", "start gather")
         self.time("stats t", "start gather")
@@ -228,7 +241,7 @@ class Bench:
         print(f"{self.table_bytes / 1e6:.0f} MB of rows. In MB/s:", end="")
         for name in ("write", "read", "touch", "gather"):
             print(f" {name} {self.table_bytes / self.floors[name] / 1e6:.0f}", end="")
-        print(f"\n{'':46}{'ms':>9}{'MB/s':>7}{'floor':>9}{'ratio':>7}")
+        print(f"\n{'':46}{'ms':>9}{'MB/s':>7}{'/CPU':>7}{'floor':>9}{'ratio':>7}")
         self.show("(empty servers start)", seconds_of(self.start), "start sync")
         self.time("load t model", LOAD, "model")
         for topic in options.topics.split(","):
