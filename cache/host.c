@@ -53,33 +53,37 @@ PSD_INLINE uint32_t unlink_key(const psd_tier *tier, psd_search search, uint64_t
     return PSD_NO_PLACE;
 }
 
-/* False if the host cache lacks the key. */
-PSD_INLINE bool take_one(const psd_shuttle *s, size_t i, psd_search search)
+typedef struct taker {
+    const psd_shuttle *shuttle;
+    size_t first;
+    uint32_t *absent, absent_count;
+} taker;
+
+static inline void take_one(void *context, size_t nth, psd_search search)
 {
+    taker *t = context;
+    const psd_shuttle *s = t->shuttle;
+    const size_t i = t->first + nth;
     uint32_t place = unlink_key(&s->host, search, s->device.keys[i]);
     uint32_t mark = place == PSD_NO_PLACE ? 0 : s->host.entries[place].mark;
     s->moves[i] = (psd_move){s->device.places[i], place, PSD_NO_PLACE};
     s->uses[i] = (uint8_t)psd_uses_after(mark, psd_mark_age(&s->host, mark), s->device_fade);
-    if (place != PSD_NO_PLACE)
+    if (place == PSD_NO_PLACE)
+        t->absent[t->absent_count++] = (uint32_t)i;
+    else
         lodge(s, i, place);
-    return place != PSD_NO_PLACE;
 }
 
 static void take(void *context, size_t begin, size_t end)
 {
-    psd_shuttle *lists = context;
-    const psd_shuttle *s = lists;
-    psd_search searches[PSD_CPU_BATCH];
-    psd_cpu_search(&s->host, s->device.keys + begin, end - begin, searches);
+    psd_shuttle *s = context;
     uint32_t absent[PSD_CPU_BATCH];
-    uint32_t count = 0;
-    for (size_t i = begin; i < end; i++) {
-        absent[count] = (uint32_t)i;
-        count += !take_one(s, i, searches[i - begin]);
-    }
+    taker t = {s, begin, absent, 0};
+    psd_cpu_search(&s->host, s->device.keys + begin, end - begin, take_one, &t);
+    const uint32_t count = t.absent_count;
     if (!count)
         return;
-    const uint32_t first = psd_atomic_add(&lists->fetched.count, count);
+    const uint32_t first = psd_atomic_add(&s->fetched.count, count);
     uint32_t homeless = 0;
     for (uint32_t nth = 0; nth < count; nth++) {
         const uint32_t i = absent[homeless] = s->fetched_for[first + nth] = absent[nth];
@@ -87,7 +91,7 @@ static void take(void *context, size_t begin, size_t end)
         s->fetched.places[first + nth] = first + nth;
         homeless += psd_mark_uses(s->evicted[i].mark) != 0;
     }
-    memcpy(s->homeless + psd_atomic_add(&lists->homeless_count, homeless), absent,
+    memcpy(s->homeless + psd_atomic_add(&s->homeless_count, homeless), absent,
            homeless * sizeof *absent);
 }
 
@@ -140,16 +144,9 @@ static int find_places(psd_cache_table *table, psd_shuttle *s, uint32_t *evictio
 static void rehouse(void *context, size_t begin, size_t end)
 {
     const psd_shuttle *s = context;
-    uint64_t keys[PSD_CPU_BATCH] = {0};
-    psd_search searches[PSD_CPU_BATCH];
+    psd_cpu_unlink(&s->host, s->host_evicted + begin, s->host_places + begin, end - begin);
     for (size_t i = begin; i < end; i++)
-        keys[i - begin] = psd_entry_key(s->host_evicted[i]);
-    psd_cpu_search(&s->host, keys, end - begin, searches);
-    for (size_t i = begin; i < end; i++) {
-        if (psd_mark_uses(s->host_evicted[i].mark))
-            psd_search_erase_place(s->host.index, searches[i - begin], s->host_places[i]);
         lodge(s, s->homeless[i], s->host_places[i]);
-    }
 }
 
 /* Completes the moves of the keys that were found, and lists the others. */

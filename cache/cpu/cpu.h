@@ -18,24 +18,6 @@ PSD_INLINE psd_pool *psd_cpu_pool(psd_backend *backend)
     return ((psd_cpu *)backend)->pool;
 }
 
-/* Asks for the bucket in which a search for the key starts. */
-PSD_INLINE void psd_prefetch_key(const psd_tier *tier, uint64_t key)
-{
-    psd_prefetch_line(psd_tags_home(tier->index, psd_key_hash(key)));
-}
-
-/* With that bucket at hand, asks for what the search reads next. */
-PSD_INLINE void psd_prefetch_entry(const psd_tier *tier, uint64_t key)
-{
-    psd_search search = psd_search_start(tier->index, psd_key_hash(key));
-    if (search.matches) {
-        psd_search_take(&search);
-        psd_prefetch_bytes(&tier->entries[psd_search_place(&search)], sizeof(psd_entry));
-    } else if (search.goes_on) {
-        psd_prefetch_line(search.bucket + 1);
-    }
-}
-
 /* Runs `early` for each i in [begin, end), and `late` for it PSD_CPU_AHEAD turns afterwards. */
 #define PSD_STAGGER(i, begin, end, early, late)                                                    \
     for (size_t i##_turn = (begin); i##_turn < (end) + PSD_CPU_AHEAD; i##_turn++) {                \
@@ -47,19 +29,6 @@ PSD_INLINE void psd_prefetch_entry(const psd_tier *tier, uint64_t key)
             (late);                                                                                \
     }
 
-/* Runs `visit` for each i in [begin, end), once what a search for `key` reads is at hand. */
-#define PSD_SEARCH_EACH(i, begin, end, tier, key, visit)                                           \
-    for (size_t i##_turn = (begin); i##_turn < (end) + 2 * PSD_CPU_AHEAD; i##_turn++) {            \
-        size_t i = i##_turn;                                                                       \
-        if ((i) < (end))                                                                           \
-            psd_prefetch_key(tier, key);                                                           \
-        (i) -= PSD_CPU_AHEAD;                                                                      \
-        if ((i) - (begin) < (end) - (begin))                                                       \
-            psd_prefetch_entry(tier, key);                                                         \
-        (i) -= PSD_CPU_AHEAD;                                                                      \
-        if ((i) - (begin) < (end) - (begin))                                                       \
-            (visit);                                                                               \
-    }
 /* Sets i to the first number below `count` for which `reached` holds, as it does for all later
  * ones; or else to `count`. */
 #define PSD_BISECT(i, count, reached)                                                              \

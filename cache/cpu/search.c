@@ -1,48 +1,30 @@
 #include "cache/cpu/search.h"
 
-#include "cache/cpu/cpu.h"
+typedef struct unlinker {
+    psd_tier tier;
+    uint32_t places[PSD_CPU_BATCH];
+} unlinker;
 
-/* Reads the search's bucket, and asks for what it needs next. True if that is another bucket. */
-PSD_INLINE bool advance(const psd_tier *tier, psd_search *search)
+static inline void unlink_one(void *context, size_t i, psd_search search)
 {
-    psd_search_read(search);
-    if (search->matches) {
-        psd_search first = *search;
-        psd_search_take(&first);
-        const psd_entry *entry = &tier->entries[psd_search_place(&first)];
-        psd_prefetch_line(entry);
-        psd_prefetch_line(&entry->mark);
-        return false;
-    }
-    if (!psd_search_move_on(tier->index, search))
-        return false;
-    psd_prefetch_line(search->bucket);
-    return true;
+    const unlinker *u = context;
+    psd_search_erase_place(u->tier.index, search, u->places[i]);
 }
 
-void psd_cpu_search(const psd_tier *shared, const uint64_t *keys, size_t count,
-                    psd_search *searches)
+void psd_cpu_unlink(const psd_tier *tier, const psd_entry *entries, const uint32_t *places,
+                    size_t count)
 {
-    const psd_tier tier = *shared;
-    if (!tier.index.bucket_count) {
-        for (size_t i = 0; i < count; i++)
-            searches[i] = psd_search_start(tier.index, 0);
-        return;
+    unlinker u;
+    u.tier = *tier;
+    uint64_t keys[PSD_CPU_BATCH];
+    size_t linked = 0;
+    for (size_t i = 0; i < count; i++) {
+        keys[linked] = psd_entry_key(entries[i]);
+        u.places[linked] = places[i];
+        linked += psd_mark_uses(entries[i].mark) != 0;
     }
-    uint16_t going[PSD_CPU_BATCH];
-    size_t left = 0;
-    PSD_STAGGER(i, 0, count,
-                (searches[i] = psd_search_aim(tier.index, psd_key_hash(keys[i])),
-                 psd_prefetch_line(searches[i].bucket)),
-                (going[left] = (uint16_t)i, left += advance(&tier, &searches[i])))
-    while (left) {
-        const size_t round = left;
-        left = 0;
-        for (size_t nth = 0; nth < round; nth++) {
-            going[left] = going[nth];
-            left += advance(&tier, &searches[going[left]]);
-        }
-    }
+    if (linked)
+        psd_cpu_search(&u.tier, keys, linked, unlink_one, &u);
 }
 
 /* True if the bucket was full. Then it has asked for the next. */
