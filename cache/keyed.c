@@ -1,12 +1,10 @@
 /* keyed.c: get and set. Each row is read or written where it lies, so a bulk load or a lookup
  * evicts nothing, and needs no room in the caches. */
-#include <stdlib.h>
-
 #include "cache/state.h"
 #include "core/compose.h"
-#include "core/index.h"
 
 #define GRAIN 512
+#define AHEAD 16
 
 typedef struct job {
     psd_cache_table *table;
@@ -15,7 +13,8 @@ typedef struct job {
     float *weights, *state; /* only read by a set */
     bool *found;
     uint32_t step;
-    size_t first; /* of the keys in the shuttle */
+    uint32_t refusals; /* added atomically */
+    size_t first;      /* of the keys in the shuttle */
     psd_shuttle *shuttle;
 } job;
 
@@ -62,6 +61,14 @@ static float *row_at(const job *j, size_t i)
                                            : psd_tier_row(host, place));
 }
 
+/* The same, in a loop that goes on to `end`. */
+static float *visit_row(const job *j, size_t i, size_t end)
+{
+    if (i + AHEAD < end)
+        psd_prefetch_bytes(row_at(j, i + AHEAD), j->table->levels[PSD_HOST].tier.stride);
+    return row_at(j, i);
+}
+
 static void enlist(psd_roster *roster, uint64_t key, uint32_t place)
 {
     roster->keys[roster->count] = key;
@@ -81,7 +88,7 @@ static void read_rows(void *context, size_t begin, size_t end)
     const job *j = context;
     const psd_layout layout = j->table->levels[PSD_HOST].tier.layout;
     for (size_t i = begin; i < end; i++) {
-        const float *row = row_at(j, i);
+        const float *row = visit_row(j, i, end);
         size_t at = j->first + i;
         bool exists = j->shuttle->uses[i] && psd_row_tail_of(layout, row)->flags & PSD_ROW_EXISTS;
         copy_or_zero(j->weights + at * layout.width, row, layout.width, exists);
@@ -118,37 +125,35 @@ static void write_rows(void *context, size_t begin, size_t end)
         if (!j->shuttle->uses[i])
             continue;
         size_t at = j->first + i;
-        float *row = row_at(j, i);
+        float *row = visit_row(j, i, end);
         psd_row_compose(spec, j->weights + at * layout.width,
                         j->state ? j->state + at * layout.state_width : NULL, j->step, row);
         psd_row_tail_of(layout, row)->flags |= PSD_ROW_DIRTY;
     }
 }
 
-/* Here `uses` says which positions are their key's last. */
-static int find_last_values(psd_shuttle *s)
+/* Here `uses` says which positions are their key's last. The room for moves holds a set of the keys
+ * so far, each of whose cells is zero or 1 + a position. */
+static void find_last_values(const psd_shuttle *s)
 {
-    psd_index seen = {.bucket_count = psd_index_buckets_for(s->device.count)};
-    seen.buckets = aligned_alloc(sizeof(psd_bucket), seen.bucket_count * sizeof(psd_bucket));
-    if (!seen.buckets)
-        return psd_fail(PSD_ENOMEM, "no memory to look for repeated keys");
-    memset(seen.buckets, 0, seen.bucket_count * sizeof(psd_bucket));
-    for (uint32_t i = s->device.count; i--;) {
-        uint64_t key = s->device.keys[i];
-        s->uses[i] = psd_index_find(seen, key, psd_key_hash(key)) == PSD_NO_PLACE;
-        if (s->uses[i])
-            psd_index_insert(seen, key, psd_key_hash(key), i, false);
-        else
-            s->device.places[i] = PSD_NO_PLACE;
+    const psd_roster all = s->device;
+    const uint32_t cell_count = all.count * (uint32_t)(sizeof *s->moves / sizeof(uint32_t));
+    uint32_t *cells = memset(s->moves, 0, cell_count * sizeof *cells);
+    for (uint32_t i = all.count; i--;) {
+        uint32_t cell = psd_hash_bucket(psd_key_hash(all.keys[i]), cell_count);
+        while (cells[cell] && all.keys[cells[cell] - 1] != all.keys[i])
+            cell = cell + 1 == cell_count ? 0 : cell + 1;
+        s->uses[i] = !cells[cell];
+        if (cells[cell])
+            all.places[i] = PSD_NO_PLACE;
+        cells[cell] = i + 1;
     }
-    free(seen.buckets);
-    return 0;
 }
 
 static int set_some(job *j)
 {
     psd_shuttle *s = j->shuttle;
-    PSD_TRY(find_last_values(s));
+    find_last_values(s);
     for (uint32_t i = 0; i < s->device.count; i++)
         if (s->uses[i] && !is_cached(s, i))
             enlist(&s->written, s->device.keys[i], i);
@@ -184,11 +189,29 @@ int psd_cache_get(psd_cache_table *table, const uint64_t *keys, size_t count, fl
     return run(&j, get_some);
 }
 
+static int check_rows(const job *j, size_t begin, size_t end)
+{
+    const psd_table_spec *spec = &j->table->spec;
+    const psd_layout layout = psd_layout_of(spec->optimizer.kind, spec->width);
+    psd_rows rows = {end - begin, j->keys + begin, j->weights + begin * layout.width,
+                     j->state ? j->state + begin * layout.state_width : NULL};
+    return psd_rows_check(spec, &rows);
+}
+
+static void count_refusals(void *context, size_t begin, size_t end)
+{
+    job *j = context;
+    if (check_rows(j, begin, end) < 0)
+        psd_atomic_add(&j->refusals, 1);
+}
+
 int psd_cache_set(psd_cache_table *table, const uint64_t *keys, size_t count, const float *weights,
                   const float *state, uint64_t step)
 {
     PSD_TRY(check_arrays(keys, count, weights));
-    PSD_TRY(psd_rows_check(&table->spec, &(psd_rows){count, keys, weights, state}));
     job j = {table, keys, count, (float *)weights, (float *)state, .step = (uint32_t)step};
+    psd_pool_run(table->cache->pool, count, GRAIN, count_refusals, &j);
+    if (j.refusals) /* the message must be this thread's */
+        return check_rows(&j, 0, count);
     return run(&j, set_some);
 }
