@@ -55,6 +55,10 @@ int psd_cache_open(const psd_cache_options *options, psd_cache **out)
     cache->backend = backend;
     cache->pool = options->pool;
     cache->progress = 1;
+    TAILQ_INIT(&cache->tickets);
+    TAILQ_INIT(&cache->ended);
+    TAILQ_INIT(&cache->spare);
+    TAILQ_INIT(&cache->idle);
     pthread_mutex_init(&cache->calls, NULL);
     pthread_mutex_init(&cache->lock, NULL);
     psd_signal_init(&cache->news);
@@ -149,6 +153,7 @@ static int add_table(psd_cache *cache, const psd_table_spec *spec, psd_store sto
     table->cache = cache;
     table->spec = *spec;
     table->store = store;
+    TAILQ_INIT(&table->tickets);
     table->horizon = store.on_demand ? UINT64_MAX : 0;
     for (int which = 0; which < PSD_LEVELS; which++)
         psd_level_init(&table->levels[which], table, which);
@@ -212,8 +217,9 @@ int psd_cache_stats(psd_cache_table *table, psd_stats *stats)
     stats->skipped_rows = psd_cache_skipped(table);
     stats->wait_ns = table->wait_ns;
     psd_lock(cache);
-    for (const psd_cache_ticket *ticket = cache->tickets; ticket; ticket = ticket->next)
-        stats->pinned_tickets += ticket->table == table && ticket->placed && !ticket->ended;
+    const psd_cache_ticket *ticket;
+    TAILQ_FOREACH (ticket, &table->tickets, in_table)
+        stats->pinned_tickets += ticket->placed && !ticket->ended;
     psd_unlock(cache);
     stats->device_rows = table->levels[PSD_DEVICE].rows;
     stats->host_rows = table->levels[PSD_HOST].rows;

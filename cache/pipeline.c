@@ -5,11 +5,23 @@
 #include "cache/state.h"
 #include "core/system.h"
 
-static bool is_ahead_locked(const psd_cache_ticket *ticket)
+/* This lasts until the ticket loses its places. */
+static bool is_behind_locked(const psd_cache_ticket *ticket)
 {
-    const psd_cache_table *table = ticket->table;
-    return !ticket->placed && !ticket->closing && !ticket->error.code &&
-           ticket->id > table->horizon && table->stalled_at != table->cache->progress;
+    return ticket->placed || ticket->ended || ticket->id <= ticket->table->horizon;
+}
+
+/* The oldest ticket that the look-ahead may work on, or NULL. */
+static psd_cache_ticket *first_ahead_locked(psd_cache *cache, bool unplanned)
+{
+    while (cache->ahead && is_behind_locked(cache->ahead))
+        cache->ahead = TAILQ_NEXT(cache->ahead, in_cache);
+    psd_cache_ticket *ticket = cache->ahead;
+    while (ticket &&
+           (is_behind_locked(ticket) || ticket->closing || ticket->error.code ||
+            ticket->table->stalled_at == cache->progress || (unplanned && ticket->workspace)))
+        ticket = TAILQ_NEXT(ticket, in_cache);
+    return ticket;
 }
 
 /* The caller has made it the cache's `planning`. */
@@ -35,10 +47,7 @@ static int plan(psd_cache_ticket *ticket, psd_effort effort)
 static void plan_arrival(psd_cache *cache)
 {
     psd_lock(cache);
-    psd_cache_ticket *ticket = cache->tickets;
-    while (ticket && (ticket->workspace || !is_ahead_locked(ticket)))
-        ticket = ticket->next;
-    cache->planning = ticket;
+    psd_cache_ticket *ticket = cache->planning = first_ahead_locked(cache, true);
     psd_unlock(cache);
     if (ticket)
         plan(ticket, PSD_SPARE);
@@ -138,10 +147,7 @@ static psd_cache_ticket *next_ahead_locked(psd_cache *cache)
     if (cache->busy || cache->baton_wanted || cache->broken.code ||
         (cache->wanted && !cache->wanted->placed))
         return NULL;
-    psd_cache_ticket *ticket = cache->tickets;
-    while (ticket && !is_ahead_locked(ticket))
-        ticket = ticket->next;
-    return ticket;
+    return first_ahead_locked(cache, false);
 }
 
 void *psd_look_ahead(void *context)

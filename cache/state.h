@@ -14,6 +14,8 @@
 #ifndef PSD_CACHE_STATE_H
 #define PSD_CACHE_STATE_H
 
+#include <sys/queue.h>
+
 #include "cache/cache.h"
 #include "cache/region.h"
 #include "core/error.h"
@@ -55,7 +57,7 @@ typedef struct psd_budget {
 } psd_budget;
 
 typedef struct psd_workspace {
-    struct psd_workspace *next;
+    TAILQ_ENTRY(psd_workspace) among_idle;
     psd_plan plan;
     void *memory;
     size_t bytes;
@@ -91,7 +93,7 @@ typedef struct psd_shuttle {
 } psd_shuttle;
 
 typedef struct psd_cache_ticket {
-    struct psd_cache_ticket *next;
+    TAILQ_ENTRY(psd_cache_ticket) in_cache, in_table, among_ended; /* a spare one uses the first */
     psd_ticket id;
     psd_cache_table *table;
     bool merged; /* from others, for one push */
@@ -118,6 +120,8 @@ typedef struct psd_cache_ticket {
     psd_error error; /* that the look-ahead met */
 } psd_cache_ticket;
 
+typedef TAILQ_HEAD(psd_ticket_list, psd_cache_ticket) psd_ticket_list;
+
 struct psd_cache_table {
     struct psd_cache_table *next;
     psd_cache *cache;
@@ -133,6 +137,7 @@ struct psd_cache_table {
     uint64_t wait_ns;
 
     /* The lock's: */
+    psd_ticket_list tickets;
     psd_ticket horizon;  /* the look-ahead leaves tickets up to this one alone */
     uint64_t stalled_at; /* and all of them, while this is the cache's `progress` */
 };
@@ -155,7 +160,7 @@ struct psd_cache {
 
     psd_cache_table *tables;
     psd_budget budgets[PSD_LEVELS];
-    psd_workspace *idle; /* most recently used first */
+    TAILQ_HEAD(psd_workspace_list, psd_workspace) idle; /* most recently used first */
     uint64_t workspace_uses;
     psd_shuttle shuttles[PSD_SHUTTLES];
     uint32_t next_shuttle;
@@ -166,8 +171,9 @@ struct psd_cache {
 
     pthread_mutex_t lock;
     psd_signal news;
-    psd_cache_ticket *tickets; /* oldest first, with ended ones whose kernels may still run */
-    psd_cache_ticket *spare;
+    psd_ticket_list tickets; /* oldest first, with ended ones whose kernels may still run */
+    psd_ticket_list ended, spare;
+    psd_cache_ticket *ahead; /* the look-ahead is done with those before this one; NULL: all */
     psd_ticket last_id;
     uint32_t open_tickets;
     uint64_t progress; /* counts what may have made room */

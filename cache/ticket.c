@@ -5,6 +5,8 @@
 
 #include "cache/state.h"
 
+#define MOST_RUNNING 8 /* ended tickets that a search for finished ones goes past */
+
 static void destroy(psd_cache *cache, psd_cache_ticket *ticket)
 {
     psd_event *events[] = {ticket->input, ticket->indexed, ticket->ready, ticket->used};
@@ -18,9 +20,9 @@ static void destroy(psd_cache *cache, psd_cache_ticket *ticket)
 static int obtain(psd_cache *cache, psd_cache_ticket **out)
 {
     psd_lock(cache);
-    psd_cache_ticket *ticket = cache->spare;
+    psd_cache_ticket *ticket = TAILQ_FIRST(&cache->spare);
     if (ticket)
-        cache->spare = ticket->next;
+        TAILQ_REMOVE(&cache->spare, ticket, in_cache);
     psd_unlock(cache);
     *out = ticket;
     if (ticket)
@@ -40,28 +42,12 @@ static int obtain(psd_cache *cache, psd_cache_ticket **out)
     return 0;
 }
 
-static void shelve_locked(psd_cache *cache, psd_cache_ticket *ticket)
-{
-    ticket->next = cache->spare;
-    cache->spare = ticket;
-}
-
-/* The link that leads to the ticket; for NULL, the list's end. */
-static psd_cache_ticket **link_to(psd_cache *cache, const psd_cache_ticket *ticket)
-{
-    psd_cache_ticket **link = &cache->tickets;
-    while (*link != ticket)
-        link = &(*link)->next;
-    return link;
-}
-
 int psd_ticket_open(psd_cache_table *table, const psd_batch *batch, psd_stream stream, bool merged,
                     psd_cache_ticket **out)
 {
     psd_cache *cache = table->cache;
     psd_cache_ticket *ticket;
     PSD_TRY(obtain(cache, &ticket));
-    ticket->next = NULL;
     ticket->table = table;
     ticket->merged = ticket->counted = merged;
     ticket->uncounted = 0;
@@ -78,11 +64,14 @@ int psd_ticket_open(psd_cache_table *table, const psd_batch *batch, psd_stream s
         rc = psd_fail(PSD_EINVAL, "%d tickets are open, which is the limit; push or release them",
                       PSD_MAX_TICKETS);
     if (rc < 0) {
-        shelve_locked(cache, ticket);
+        TAILQ_INSERT_HEAD(&cache->spare, ticket, in_cache);
     } else {
         ticket->id = ++cache->last_id;
         cache->open_tickets++;
-        *link_to(cache, NULL) = *out = ticket;
+        TAILQ_INSERT_TAIL(&cache->tickets, ticket, in_cache);
+        TAILQ_INSERT_TAIL(&table->tickets, ticket, in_table);
+        cache->ahead = cache->ahead ? cache->ahead : ticket;
+        *out = ticket;
     }
     psd_unlock_and_tell(cache);
     return rc;
@@ -91,9 +80,13 @@ int psd_ticket_open(psd_cache_table *table, const psd_batch *batch, psd_stream s
 int psd_ticket_find(psd_cache_table *table, psd_ticket id, psd_cache_ticket **out)
 {
     psd_lock(table->cache);
-    psd_cache_ticket *ticket = table->cache->tickets;
+    psd_cache_ticket *ticket = TAILQ_FIRST(&table->tickets);
     while (ticket && ticket->id != id)
-        ticket = ticket->next;
+        ticket = TAILQ_NEXT(ticket, in_table);
+    if (!ticket)
+        ticket = TAILQ_FIRST(&table->cache->tickets);
+    while (ticket && ticket->id != id)
+        ticket = TAILQ_NEXT(ticket, in_cache);
     bool open = ticket && !ticket->ended;
     psd_unlock(table->cache);
     if (!open)
@@ -112,14 +105,20 @@ static void retire_locked(psd_cache *cache, psd_cache_ticket *ticket)
     if (ticket->workspace)
         psd_workspace_put(cache, ticket->workspace);
     ticket->workspace = NULL;
-    *link_to(cache, ticket) = ticket->next;
-    shelve_locked(cache, ticket);
+    if (cache->ahead == ticket)
+        cache->ahead = TAILQ_NEXT(ticket, in_cache);
+    if (ticket->ended)
+        TAILQ_REMOVE(&cache->ended, ticket, among_ended);
+    TAILQ_REMOVE(&ticket->table->tickets, ticket, in_table);
+    TAILQ_REMOVE(&cache->tickets, ticket, in_cache);
+    TAILQ_INSERT_HEAD(&cache->spare, ticket, in_cache);
 }
 
 void psd_ticket_end_locked(psd_cache_ticket *ticket)
 {
     psd_cache *cache = ticket->table->cache;
     ticket->closing = ticket->ended = true;
+    TAILQ_INSERT_TAIL(&cache->ended, ticket, among_ended);
     cache->open_tickets--;
     cache->progress++;
     if (!ticket->workspace && ticket != cache->placing)
@@ -152,13 +151,13 @@ static int await_device(psd_cache *cache, psd_cache_ticket *ticket)
     return psd_await(cache, ticket->indexed, NULL);
 }
 
-/* The first ended ticket after `after`, or of all. Only the baton's holder removes those. */
+/* The ticket that ended after `after`, or first. Only the baton's holder removes those. */
 static psd_cache_ticket *next_ended(psd_cache *cache, const psd_cache_ticket *after)
 {
     psd_lock(cache);
-    psd_cache_ticket *ticket = after ? after->next : cache->tickets;
-    while (ticket && (!ticket->ended || ticket == cache->placing))
-        ticket = ticket->next;
+    psd_cache_ticket *ticket = after ? TAILQ_NEXT(after, among_ended) : TAILQ_FIRST(&cache->ended);
+    if (ticket && ticket == cache->placing)
+        ticket = TAILQ_NEXT(ticket, among_ended);
     psd_unlock(cache);
     return ticket;
 }
@@ -174,13 +173,16 @@ void psd_tickets_retire(psd_cache *cache)
 {
     psd_backend *backend = cache->backend;
     psd_cache_ticket *running = NULL;
-    for (psd_cache_ticket *ticket; (ticket = next_ended(cache, running));) {
+    psd_cache_ticket *ticket;
+    for (int passed = 0; passed < MOST_RUNNING && (ticket = next_ended(cache, running));) {
         if (PSD_CALL(backend, done, ticket->used) > 0 &&
             PSD_CALL(backend, done, ticket->ready) > 0 &&
-            PSD_CALL(backend, done, ticket->indexed) > 0)
+            PSD_CALL(backend, done, ticket->indexed) > 0) {
             retire(cache, ticket);
-        else
+        } else {
             running = ticket;
+            passed++;
+        }
     }
 }
 
@@ -194,18 +196,26 @@ int psd_tickets_await_ended(psd_cache *cache)
     return 1;
 }
 
+static void unplace_locked(psd_cache *cache, psd_cache_ticket *ticket)
+{
+    ticket->placed = false;
+    if (!cache->ahead || ticket->id < cache->ahead->id)
+        cache->ahead = ticket;
+}
+
 /* Takes the pins of all the table's tickets, once their kernels are done. */
 int psd_tickets_revoke(psd_cache_table *table)
 {
     psd_cache *cache = table->cache;
     int rc = 0;
     psd_lock(cache);
-    for (psd_cache_ticket *ticket = cache->tickets; ticket && rc == 0; ticket = ticket->next) {
-        if (ticket->table != table || !ticket->placed)
+    psd_cache_ticket *ticket;
+    TAILQ_FOREACH (ticket, &table->tickets, in_table) {
+        if (rc < 0 || !ticket->placed)
             continue;
         while (cache->active == ticket)
             psd_await_news_locked(cache);
-        ticket->placed = false;
+        unplace_locked(cache, ticket);
         psd_unlock(cache);
         rc = psd_await(cache, ticket->used, NULL);
         psd_lock(cache);
@@ -218,11 +228,11 @@ int psd_tickets_revoke(psd_cache_table *table)
 /* Sends the newest ticket that can be planned again back to the queue. Only a caller does this. */
 int psd_tickets_yield_workspace(psd_cache *cache)
 {
-    psd_cache_ticket *newest = NULL;
+    psd_cache_ticket *newest;
     psd_lock(cache);
-    for (psd_cache_ticket *ticket = cache->tickets; ticket; ticket = ticket->next)
-        if (ticket->workspace && !ticket->keys_gone && !ticket->ended && ticket != cache->placing)
-            newest = ticket;
+    TAILQ_FOREACH_REVERSE (newest, &cache->tickets, psd_ticket_list, in_cache)
+        if (newest->workspace && !newest->keys_gone && !newest->ended && newest != cache->placing)
+            break;
     psd_unlock(cache);
     if (!newest)
         return 0;
@@ -230,7 +240,7 @@ int psd_tickets_yield_workspace(psd_cache *cache)
     psd_lock(cache);
     psd_workspace_put(cache, newest->workspace);
     newest->workspace = NULL;
-    newest->placed = false;
+    unplace_locked(cache, newest);
     psd_unlock(cache);
     return 1;
 }
@@ -239,8 +249,9 @@ uint32_t psd_tickets_pinned_age(psd_cache_table *table)
 {
     uint64_t age = 0;
     psd_lock(table->cache);
-    for (psd_cache_ticket *ticket = table->cache->tickets; ticket; ticket = ticket->next)
-        if (ticket->table == table && ticket->placed)
+    const psd_cache_ticket *ticket;
+    TAILQ_FOREACH (ticket, &table->tickets, in_table)
+        if (ticket->placed)
             age = PSD_MAX(age, table->levels[PSD_DEVICE].clock - ticket->stamp);
     psd_unlock(table->cache);
     return (uint32_t)PSD_MIN(age, UINT32_MAX);
@@ -252,17 +263,14 @@ int psd_tickets_close(psd_cache_table *table)
     psd_cache *cache = table->cache;
     int rc = 0;
     psd_lock(cache);
-    for (psd_cache_ticket *ticket = cache->tickets, *next; ticket; ticket = next) {
-        if (ticket->table == table && rc == 0) {
+    for (psd_cache_ticket *ticket; (ticket = TAILQ_FIRST(&table->tickets));) {
+        if (rc == 0) {
             psd_unlock(cache);
             rc = await_device(cache, ticket);
             psd_lock(cache);
         }
-        next = ticket->next;
-        if (ticket->table == table) {
-            cache->open_tickets -= !ticket->ended;
-            retire_locked(cache, ticket);
-        }
+        cache->open_tickets -= !ticket->ended;
+        retire_locked(cache, ticket);
     }
     psd_unlock(cache);
     return rc;
@@ -270,8 +278,8 @@ int psd_tickets_close(psd_cache_table *table)
 
 void psd_tickets_free_spare(psd_cache *cache)
 {
-    for (psd_cache_ticket *ticket; (ticket = cache->spare);) {
-        cache->spare = ticket->next;
+    for (psd_cache_ticket *ticket; (ticket = TAILQ_FIRST(&cache->spare));) {
+        TAILQ_REMOVE(&cache->spare, ticket, in_cache);
         destroy(cache, ticket);
     }
 }

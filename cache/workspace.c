@@ -3,7 +3,7 @@
 
 #include "cache/state.h"
 
-#define MOST_IDLE_USES 1024 /* of others, after which an idle workspace is freed */
+#define MOST_IDLE_USES PSD_MAX_TICKETS /* of others, after which an idle workspace is freed */
 
 static void destroy(psd_cache *cache, psd_workspace *workspace)
 {
@@ -35,19 +35,16 @@ static int create(psd_cache *cache, size_t bytes, psd_workspace **out)
 void psd_workspace_put(psd_cache *cache, psd_workspace *workspace)
 {
     workspace->idle_since = cache->workspace_uses++;
-    workspace->next = cache->idle;
-    cache->idle = workspace;
+    TAILQ_INSERT_HEAD(&cache->idle, workspace, among_idle);
 }
 
 static bool drop_idle(psd_cache *cache, uint64_t least_idle_uses)
 {
-    psd_workspace **link = &cache->idle;
-    while (*link && (*link)->next)
-        link = &(*link)->next;
-    if (!*link || cache->workspace_uses - (*link)->idle_since < least_idle_uses)
+    psd_workspace *oldest = TAILQ_LAST(&cache->idle, psd_workspace_list);
+    if (!oldest || cache->workspace_uses - oldest->idle_since < least_idle_uses)
         return false;
-    destroy(cache, *link);
-    *link = NULL;
+    TAILQ_REMOVE(&cache->idle, oldest, among_idle);
+    destroy(cache, oldest);
     return true;
 }
 
@@ -59,11 +56,11 @@ bool psd_workspace_drop_idle(psd_cache *cache)
 /* With `bytes`, any that holds them without much waste; otherwise one of just this shape. */
 static bool take_idle(psd_cache *cache, psd_plan_shape shape, size_t bytes, psd_workspace **out)
 {
-    for (psd_workspace **link = &cache->idle; *link; link = &(*link)->next) {
-        psd_workspace *idle = *link;
+    psd_workspace *idle;
+    TAILQ_FOREACH (idle, &cache->idle, among_idle) {
         if (bytes ? bytes <= idle->bytes && idle->bytes <= 2 * bytes
                   : memcmp(&idle->plan.shape, &shape, sizeof shape) == 0) {
-            *link = idle->next;
+            TAILQ_REMOVE(&cache->idle, idle, among_idle);
             *out = idle;
             return true;
         }
