@@ -162,6 +162,52 @@ TEST(runs_of_every_length_lose_no_gradient)
     }
 }
 
+/* Threads cut a batch by its keys, so cuts fall inside long bags and among empty ones. */
+TEST(a_large_ragged_batch_is_exact_however_it_is_cut)
+{
+    enum { KEYS = 50000, ROWS = 9000, MOST_BAGS = 4 * KEYS, WIDTH = 8, PADDING = 3 };
+    uint64_t random = first_seed();
+    uint64_t *keys = NEW(uint64_t, KEYS);
+    int64_t *offsets = NEW(int64_t, MOST_BAGS + 1);
+    float *gradients = NEW(float, MOST_BAGS *WIDTH);
+    float *rows = NEW(float, ROWS *WIDTH);
+    size_t bags = 0;
+    for (size_t i = 0; i < KEYS; bags++) {
+        size_t size = bags % 3000 < 1200 ? 0 : support_between(&random, 0, 5);
+        float *gradient = gradients + bags * WIDTH;
+        for (size_t column = 0; column < WIDTH; column++)
+            gradient[column] = (float)support_between(&random, 1, 3);
+        for (size += bags == 2000 ? 10000 : 0; size && i < KEYS; size--, i++) {
+            keys[i] = support_between(&random, 0, support_one_in(&random, 4) ? 30 : ROWS - 1);
+            for (size_t column = 0; keys[i] != PADDING && column < WIDTH; column++)
+                rows[keys[i] * WIDTH + column] -= gradient[column];
+        }
+        offsets[bags + 1] = (int64_t)i;
+    }
+    float *pooled = NEW(float, bags *WIDTH);
+    for (size_t at = 0; at < bags * WIDTH; at++)
+        for (int64_t i = offsets[at / WIDTH]; i < offsets[at / WIDTH + 1]; i++)
+            pooled[at] += rows[keys[i] * WIDTH + at % WIDTH];
+
+    psd_table_spec spec = counter_spec(WIDTH);
+    spec.has_padding_key = true;
+    spec.padding_key = PADDING;
+    for (uint32_t threads = 1; threads <= 7; threads += 3) {
+        doing("%u threads", threads);
+        psd_client *client = OPEN_CLIENT(.threads = threads);
+        test_table table = open_table(client, "t", spec);
+        psd_slot slot = {.keys = to_device(client, keys, KEYS * sizeof *keys),
+                         .count = KEYS,
+                         .offsets = to_device(client, offsets, (bags + 1) * sizeof *offsets),
+                         .bags = bags};
+        OK(try_push_ticket(table, prefetch(table, batch_of(&slot, 1)), gradients, bags));
+        SAME_FLOATS(get_rows(table, key_range(0, ROWS), ROWS).weights, rows, ROWS * WIDTH);
+        SAME_FLOATS(pull_ticket(table, prefetch(table, batch_of(&slot, 1)), bags), pooled,
+                    bags * WIDTH);
+        abandon_client(client);
+    }
+}
+
 TEST(a_batch_may_have_the_most_slots)
 {
     enum { SLOTS = PSD_MAX_SLOTS };
