@@ -114,10 +114,11 @@ typedef struct psd_cache_ticket {
     /* The lock's: */
     psd_workspace *workspace; /* set once it is planned */
     bool placed;
-    bool awaited;   /* since then, a pull or push has followed `ready`; the active caller sets it */
     bool keys_gone; /* so it cannot be planned again, and keeps its workspace */
     bool closing, ended;
     psd_error error; /* that the look-ahead met */
+
+    bool awaited; /* since it was placed, the active caller has followed `ready` */
 } psd_cache_ticket;
 
 typedef TAILQ_HEAD(psd_ticket_list, psd_cache_ticket) psd_ticket_list;
