@@ -48,8 +48,9 @@ struct psd_table {
     bool pulled;           /* direct and synchronous: they hold rows */
     bool staged;           /* synchronous: it was pushed in this step */
 
-    size_t dense_count; /* 0 unless it was opened as a dense array */
-    void *dense_memory; /* on the device: the chunks' keys, and then room for two chunks */
+    size_t dense_count;      /* 0 unless it was opened as a dense array */
+    psd_ticket dense_ticket; /* or 0 */
+    void *dense_memory;      /* on the device: the chunks' keys, and then room for two chunks */
 };
 
 /* A thread in the background. */

@@ -118,21 +118,15 @@ static int check_dense(const psd_table *table, const float *array)
                : psd_fail(PSD_EINVAL, "table \"%s\" was not opened as a dense array", table->name);
 }
 
-static int open_ticket(psd_table *table, pieces p, bool evaluate, psd_stream stream,
-                       psd_ticket *ticket)
+/* The keys never change, so one ticket serves every pull up to the next push, and that too. */
+static int ensure_ticket(psd_table *table, pieces p, psd_stream stream)
 {
+    if (table->dense_ticket)
+        return 0;
     psd_slot slots[] = {{.keys = p.keys, .count = p.whole}, {.keys = p.keys + p.whole, .count = 1}};
-    psd_batch batch = {sizeof batch, slots, p.rest ? 2 : 1, .evaluate = evaluate};
-    return psd_cache_prefetch(table->cache, &batch, stream, ticket);
-}
-
-/* Returns `code`, with its message. */
-static int end_ticket(psd_table *table, psd_ticket ticket, int code)
-{
-    psd_error error;
-    psd_error_save(&error, code);
-    int rc = table->cache ? psd_cache_release(table->cache, ticket) : 0;
-    return code < 0 ? psd_error_raise(&error) : rc;
+    psd_batch batch = {sizeof batch, slots, p.rest ? 2 : 1,
+                       .evaluate = !table->client->cluster.writer};
+    return psd_cache_prefetch(table->cache, &batch, stream, &table->dense_ticket);
 }
 
 static int pull(psd_table *table, float *values, psd_stream stream)
@@ -140,9 +134,8 @@ static int pull(psd_table *table, float *values, psd_stream stream)
     PSD_TRY(check_dense(table, values));
     pieces p = pieces_of(table);
     psd_matrix outputs[] = {{.data = values}, {.data = p.last_values}};
-    psd_ticket ticket;
-    PSD_TRY(open_ticket(table, p, true, stream, &ticket));
-    PSD_TRY(end_ticket(table, ticket, psd_table_pull(table, ticket, outputs, stream)));
+    PSD_TRY(ensure_ticket(table, p, stream));
+    PSD_TRY(psd_table_pull(table, table->dense_ticket, outputs, stream));
     return p.rest ? psd_cache_device_copy(table->client->cache, values + p.whole * p.width,
                                           p.last_values, p.rest * sizeof(float), stream)
                   : 0;
@@ -160,14 +153,15 @@ static int push(psd_table *table, const float *gradient, const psd_push_options 
     PSD_TRY(psd_check_writer(table->client));
     pieces p = pieces_of(table);
     psd_matrix slots[] = {{.data = (float *)gradient}, {.data = p.last_gradient}};
-    psd_gradient whole = {.slots = slots};
     if (p.rest)
         PSD_TRY(psd_cache_device_copy(table->client->cache, p.last_gradient,
                                       gradient + p.whole * p.width, p.rest * sizeof(float),
                                       stream));
-    PSD_TRY(open_ticket(table, p, false, stream, &whole.ticket));
-    int rc = psd_table_push(table, &whole, 1, options, stream);
-    return rc < 0 ? end_ticket(table, whole.ticket, rc) : 0;
+    PSD_TRY(ensure_ticket(table, p, stream));
+    psd_gradient whole = {table->dense_ticket, slots, NULL};
+    PSD_TRY(psd_table_push(table, &whole, 1, options, stream));
+    table->dense_ticket = 0;
+    return 0;
 }
 
 int psd_dense_push(psd_table *table, const float *gradient, const psd_push_options *options,
