@@ -71,7 +71,7 @@ enum {
 #undef PSD_ERROR_CODE
 };
 
-/* The message of this thread's last failed call, valid until its next one. */
+/* The message of this thread's last failed call. Any later call but psd_abandon may replace it. */
 PSD_API const char *psd_last_error(void);
 PSD_API const char *psd_strerror(int code);
 PSD_API const char *psd_version(void);
