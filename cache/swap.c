@@ -70,15 +70,14 @@ static int commit(trip *t, bool fetched)
     if (!fetched)
         leave_out_absent(t);
     count_trip(t);
+    if (t->evictions)
+        psd_host_put(table, s);
     PSD_TRY(PSD_CALL(backend, admit, &table->levels[PSD_DEVICE].tier, &t->ticket->workspace->plan,
                      t->first, &s->device, s->uses));
     PSD_TRY(PSD_CALL(backend, record, cache->sync_event, backend->index_stream));
     PSD_TRY(queue_rows(t));
     PSD_TRY(PSD_CALL(backend, follow, backend->swap_stream, cache->sync_event));
-    PSD_TRY(PSD_CALL(backend, record, s->finished, backend->swap_stream));
-    if (t->evictions)
-        psd_host_put(table, s);
-    return 0;
+    return PSD_CALL(backend, record, s->finished, backend->swap_stream);
 }
 
 static int pick_victims(trip *t)

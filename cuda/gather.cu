@@ -4,7 +4,7 @@
 
 #include "cuda/device.cuh"
 
-#define TILE_USES 16 /* that a group of lanes pools */
+#define TILE_USES 32 /* that a group of lanes pools */
 #define BLOCK_BITS 10
 #define BLOCK_USES (1U << BLOCK_BITS)
 #define THREAD_USES (BLOCK_USES / PSD_BLOCK) /* consecutive ones */
