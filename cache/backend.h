@@ -103,7 +103,8 @@ typedef struct psd_backend_ops {
 
     /* On the swap stream. */
     int (*exchange)(psd_backend *, const psd_tier *, const psd_exchange *);
-    /* Copies the roster's rows to the same positions of `stage`, or from them. */
+    /* Copies the roster's rows to the same positions of `stage`, or from them. Outward, the
+     * positions that are left out may be overwritten. */
     int (*ferry)(psd_backend *, const psd_tier *, const psd_roster *, uint8_t *stage, bool inward);
     int (*create)(psd_backend *, const psd_tier *, const psd_roster *, const psd_origin *);
     int (*mark_clean)(psd_backend *, const psd_tier *, const psd_roster *);

@@ -39,6 +39,7 @@ static int start(psd_cache *cache, const psd_cache_options *options)
     PSD_TRY(PSD_CALL(backend, alloc, PSD_MEMORY_PINNED, sizeof(psd_results), &results));
     cache->results = results;
     PSD_TRY(psd_shuttles_open(cache));
+    PSD_TRY(psd_relay_open(cache, options->relay_share));
     PSD_TRY(psd_thread_start("psd-look-ahead", psd_look_ahead, cache, &cache->thread));
     cache->has_thread = true;
     return 0;
@@ -115,6 +116,7 @@ void psd_cache_close(psd_cache *cache)
         while (psd_workspace_drop_idle(cache))
             continue;
         psd_shuttles_close(cache);
+        psd_relay_close(cache);
         if (cache->results)
             PSD_CALL(backend, free, PSD_MEMORY_PINNED, cache->results);
     }
@@ -226,7 +228,7 @@ int psd_cache_stats(psd_cache_table *table, psd_stats *stats)
     stats->device_bytes = table->levels[PSD_DEVICE].region.bytes;
     stats->host_bytes = table->levels[PSD_HOST].region.bytes;
     stats->client_device_bytes = budgets[PSD_DEVICE].rows_bytes + budgets[PSD_DEVICE].scratch_bytes;
-    stats->client_host_bytes = budgets[PSD_HOST].rows_bytes;
+    stats->client_host_bytes = budgets[PSD_HOST].rows_bytes + cache->relay.region.bytes;
     for (const psd_shuttle *s = cache->shuttles; s < cache->shuttles + PSD_SHUTTLES; s++)
         stats->client_host_bytes += s->region.bytes;
     stats->device_budget_bytes = budgets[PSD_DEVICE].limit;

@@ -22,6 +22,7 @@ typedef struct psd_cache_options {
     uint64_t device_bytes, host_bytes; /* 0: the default */
     uint32_t local_ranks;
     uint64_t *store_bytes; /* if given, gets the half of the host budget that the caches leave */
+    uint32_t relay_share;  /* for tests: the CPU always trades this many eighths of a trip */
 } psd_cache_options;
 
 int psd_cache_open(const psd_cache_options *options, psd_cache **cache);

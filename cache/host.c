@@ -66,7 +66,8 @@ static inline void take_one(void *context, size_t nth, psd_search search)
     const size_t i = t->first + nth;
     uint32_t place = unlink_key(&s->host, search, s->device.keys[i]);
     uint32_t mark = place == PSD_NO_PLACE ? 0 : s->host.entries[place].mark;
-    s->moves[i] = (psd_move){s->device.places[i], place, PSD_NO_PLACE};
+    s->moves[i] =
+        (psd_move){i < s->relayed ? (uint32_t)i : s->device.places[i], place, PSD_NO_PLACE};
     s->uses[i] = (uint8_t)psd_uses_after(mark, psd_mark_age(&s->host, mark), s->device_fade);
     if (place == PSD_NO_PLACE)
         t->absent[t->absent_count++] = (uint32_t)i;

@@ -76,6 +76,10 @@ int psd_region_resize(psd_region *region, size_t bytes)
         region->base = base;
     }
     size_t chunk = PSD_MAX(psd_div_up(bytes, CHUNKS_PER_GROWTH), LEAST_CHUNK);
+    if (region->one_piece) {
+        shrink(region, before = 0);
+        chunk = bytes;
+    }
     while (region->bytes < bytes) {
         int rc = add_chunk(region, PSD_MIN(region->bytes + chunk, bytes));
         if (rc < 0) {

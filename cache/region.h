@@ -8,11 +8,12 @@
 #include "cache/backend.h"
 #include "core/pool.h"
 
-/* Zeroed, then given its first four members. */
+/* Zeroed, then given the members above `base`. */
 typedef struct psd_region {
     psd_backend *owner;
     psd_backend *pinner; /* the device that must reach this host memory, or NULL */
     psd_pool *pool;
+    bool one_piece; /* as the copy engine needs of pinned memory. It loses its contents to grow. */
     size_t most_bytes;
 
     uint8_t *base;
@@ -22,7 +23,7 @@ typedef struct psd_region {
 } psd_region;
 
 /* Grows to exactly `bytes`, or shrinks to the first end of a chunk at or above it.
- * After a failure it is as it was. */
+ * After a failure it is as it was, or empty if it is of one piece. */
 int psd_region_resize(psd_region *region, size_t bytes);
 
 /* The last end of a chunk at or below `bytes`. */

@@ -4,11 +4,22 @@
 #include "cache/state.h"
 
 #define MOST_BYTES ((size_t)128 << 20)
-#define BUDGET_SHARE 4 /* all of them take at most a quarter of the host budget */
+#define REGIONS (PSD_SHUTTLES + 1) /* with the relay's */
+#define BUDGET_SHARE 4             /* all of them take at most a quarter of the host budget */
 
 size_t psd_footprint_staging(uint64_t host_budget_bytes)
 {
-    return PSD_MIN(host_budget_bytes / BUDGET_SHARE, PSD_SHUTTLES * MOST_BYTES);
+    return PSD_MIN(host_budget_bytes / BUDGET_SHARE, REGIONS * MOST_BYTES);
+}
+
+psd_region psd_staging_region(psd_cache *cache)
+{
+    return (psd_region){.owner = cache->host,
+                        .pinner = cache->backend->is_host ? NULL : cache->backend,
+                        .pool = cache->pool,
+                        .one_piece = true,
+                        .most_bytes =
+                            psd_footprint_staging(cache->budgets[PSD_HOST].limit) / REGIONS};
 }
 
 int psd_shuttles_open(psd_cache *cache)
@@ -16,10 +27,7 @@ int psd_shuttles_open(psd_cache *cache)
     psd_budget *budget = &cache->budgets[PSD_HOST];
     budget->scratch_bytes = psd_footprint_staging(budget->limit);
     for (psd_shuttle *s = cache->shuttles; s < cache->shuttles + PSD_SHUTTLES; s++) {
-        s->region = (psd_region){.owner = cache->host,
-                                 .pinner = cache->backend->is_host ? NULL : cache->backend,
-                                 .pool = cache->pool,
-                                 .most_bytes = budget->scratch_bytes / PSD_SHUTTLES};
+        s->region = psd_staging_region(cache);
         PSD_TRY(PSD_CALL(cache->backend, event_open, true, &s->started));
         PSD_TRY(PSD_CALL(cache->backend, event_open, true, &s->finished));
     }
@@ -63,6 +71,7 @@ static size_t lay_out(psd_shuttle *s, const psd_cache_table *table, uint8_t *mem
     PSD_CARVE(&carver, s->host_places, count);
     PSD_CARVE(&carver, s->host_evicted, count);
     s->device.count = (uint32_t)count;
+    s->relayed = 0;
     return carver.bytes;
 }
 
@@ -82,6 +91,12 @@ void psd_shuttles_account(psd_cache *cache)
             account(cache, s);
 }
 
+bool psd_shuttles_are_idle(psd_cache *cache)
+{
+    psd_shuttle *last = &cache->shuttles[(cache->next_shuttle - 1) % PSD_SHUTTLES];
+    return PSD_CALL(cache->backend, done, last->finished) > 0;
+}
+
 int psd_shuttle_take(psd_cache_table *table, size_t rows, uint32_t most, psd_shuttle **out)
 {
     psd_cache *cache = table->cache;
@@ -98,7 +113,7 @@ int psd_shuttle_take(psd_cache_table *table, size_t rows, uint32_t most, psd_shu
     if (room < one_row)
         return psd_fail(PSD_ETOOSMALL,
                         "rows of this width need %zu bytes of host cache; raise host_cache_bytes",
-                        one_row * PSD_SHUTTLES * BUDGET_SHARE);
+                        one_row * REGIONS * BUDGET_SHARE);
     size_t fit = 1 + (room - one_row) / (lay_out(s, table, NULL, PSD_ROW_ALIGN) / PSD_ROW_ALIGN);
     size_t count = psd_div_up(rows, psd_div_up(rows, PSD_MIN(PSD_MIN(fit, most), PSD_MOST_MOVES)));
     size_t bytes = lay_out(s, table, NULL, count);

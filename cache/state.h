@@ -25,6 +25,8 @@
 #define PSD_ECROWDED (-100)
 
 #define PSD_SHUTTLES 3
+#define PSD_RELAY_PARTS 4
+#define PSD_WHOLE_SHARE 8
 
 enum { PSD_DEVICE, PSD_HOST, PSD_LEVELS };
 
@@ -76,6 +78,7 @@ typedef struct psd_shuttle {
     uint8_t *uses;     /* their counts */
     psd_entry *evicted;
     psd_move *moves;
+    uint32_t relayed;      /* the first moves, which go by the relay */
     psd_roster fetched;    /* keys that no level has, and their rows of the stage */
     uint32_t *fetched_for; /* their positions in `device` */
     bool *found;
@@ -91,6 +94,13 @@ typedef struct psd_shuttle {
     psd_tier host;
     float device_fade;
 } psd_shuttle;
+
+/* Pinned host memory in which the CPU trades rows. They come and go in parts. */
+typedef struct psd_relay {
+    psd_region region;
+    psd_event *arrived[PSD_RELAY_PARTS];
+    uint32_t fixed_share;
+} psd_relay;
 
 typedef struct psd_cache_ticket {
     TAILQ_ENTRY(psd_cache_ticket) in_cache, in_table, among_ended; /* a spare one uses the first */
@@ -131,6 +141,7 @@ struct psd_cache_table {
     psd_level levels[PSD_LEVELS];
     uint64_t *skipped; /* pinned */
     psd_stats stats;
+    uint32_t relay_share; /* of its trips, out of PSD_WHOLE_SHARE */
 
     /* The caller's: */
     psd_event *last_use;  /* pulls and pushes follow one another, whatever their streams */
@@ -167,6 +178,7 @@ struct psd_cache {
     uint32_t next_shuttle;
     psd_shuttle *putting; /* its victims may still be entering the host index */
     psd_loop *put;
+    psd_relay relay;
     psd_results *results;
     psd_event *sync_event;
 
@@ -220,6 +232,7 @@ int psd_tickets_await_ended(psd_cache *cache);
 int psd_tickets_revoke(psd_cache_table *table);
 int psd_tickets_yield_workspace(psd_cache *cache);
 uint32_t psd_tickets_pinned_age(psd_cache_table *table);
+bool psd_ticket_has_time(psd_cache_ticket *ticket);
 int psd_tickets_close(psd_cache_table *table);
 void psd_tickets_free_spare(psd_cache *cache);
 
@@ -249,11 +262,20 @@ void psd_level_tick(psd_level *level);
 int psd_level_choose(psd_level *level, psd_choice choice, uint32_t *evictions);
 
 /* shuttle.c */
+psd_region psd_staging_region(psd_cache *cache); /* empty, for a shuttle or the relay */
 int psd_shuttles_open(psd_cache *cache);
 void psd_shuttles_close(psd_cache *cache);
 /* Its `device` count is a share of `rows`, and at most `most`. */
 int psd_shuttle_take(psd_cache_table *table, size_t rows, uint32_t most, psd_shuttle **shuttle);
 void psd_shuttles_account(psd_cache *cache);
+bool psd_shuttles_are_idle(psd_cache *cache);
+
+/* relay.c */
+int psd_relay_open(psd_cache *cache, uint32_t fixed_share);
+void psd_relay_close(psd_cache *cache);
+int psd_relay_start(psd_cache_table *table, psd_shuttle *shuttle);
+int psd_relay_finish(psd_cache_table *table, const psd_shuttle *shuttle);
+void psd_relay_adapt(psd_cache_ticket *ticket, bool began_idle);
 
 /* swap.c */
 int psd_swap_in(psd_cache_ticket *ticket, psd_effort effort);

@@ -1,8 +1,8 @@
 /* swap.c: brings a ticket's missing rows to the device, one shuttle at a time.
  *
  * A trip picks device victims, settles the host cache and the store, and then queues the moves and
- * returns. The CPU only keeps the host index: the device trades the rows, in one visit to each
- * host place. */
+ * returns. The device trades the rows, in one visit to each host place, unless the CPU has the time
+ * to relay them. */
 #include "cache/state.h"
 #include "core/system.h"
 
@@ -52,10 +52,12 @@ static int queue_rows(const trip *t)
     const psd_tier *device = &table->levels[PSD_DEVICE].tier;
     const psd_tier *host = &table->levels[PSD_HOST].tier;
     psd_shuttle *s = t->shuttle;
-    psd_exchange exchange = {s->moves, s->device.count, host->used, host->rows, s->stage};
+    psd_exchange exchange = {s->moves + s->relayed, s->device.count - s->relayed, host->used,
+                             host->rows, s->stage};
     PSD_TRY(PSD_CALL(backend, record, s->started, backend->swap_stream));
-    if (s->took_in || s->took_out)
+    if (exchange.count && (s->took_in || s->took_out))
         PSD_TRY(PSD_CALL(backend, exchange, device, &exchange));
+    PSD_TRY(psd_relay_finish(table, s));
     psd_origin origin = psd_origin_of(&table->spec);
     return s->absent.count ? PSD_CALL(backend, create, device, &s->absent, &origin) : 0;
 }
@@ -101,6 +103,8 @@ static int make_trip(trip *t)
 {
     psd_cache_table *table = t->ticket->table;
     PSD_TRY(pick_victims(t));
+    if (t->evictions)
+        PSD_TRY(psd_break(table->cache, psd_relay_start(table, t->shuttle)));
     uint64_t start = psd_now_ns();
     t->admitted = t->shuttle->device.count;
     psd_host_take(table, t->shuttle);
@@ -127,9 +131,11 @@ int psd_swap_in(psd_cache_ticket *ticket, psd_effort effort)
         PSD_TRY(psd_budget_grow(host, host->tier.used + wanted - device->tier.capacity, 1, effort));
         most = host->tier.capacity; /* so that every victim of a trip finds a place */
     }
+    const bool began_idle = psd_shuttles_are_idle(table->cache);
     for (trip t = {.ticket = ticket}; t.first < report.misses; t.first += t.admitted) {
         PSD_TRY(psd_shuttle_take(table, report.misses - t.first, most, &t.shuttle));
         PSD_TRY(make_trip(&t));
     }
+    psd_relay_adapt(ticket, began_idle);
     return 0;
 }

@@ -128,7 +128,7 @@ static void close_backend(psd_backend *backend)
             if (stream)
                 cudaStreamDestroy((cudaStream_t)stream);
         cudaFree(cuda->tallies);
-        cudaFree(cuda->order);
+        cudaFree(cuda->swap);
         leave(backend);
     }
     free(cuda);
@@ -196,8 +196,7 @@ static int start(psd_cuda *cuda)
     PSD_TRY(open_stream(backend, &backend->swap_stream));
     for (cudaStream_t &stream : cuda->plan_streams)
         PSD_TRY(open_stream(backend, &stream));
-    PSD_TRY(
-        PSD_CALL(backend, alloc, PSD_MEMORY_DEVICE, sizeof *cuda->order, (void **)&cuda->order));
+    PSD_TRY(PSD_CALL(backend, alloc, PSD_MEMORY_DEVICE, sizeof *cuda->swap, (void **)&cuda->swap));
     PSD_TRY(PSD_CALL(backend, alloc, PSD_MEMORY_DEVICE, sizeof *cuda->tallies,
                      (void **)&cuda->tallies));
     PSD_TRY(psd_cuda_check(

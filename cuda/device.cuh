@@ -14,6 +14,7 @@
 #define PSD_BLOCK 256
 #define PSD_PLAN_STREAMS 2
 #define PSD_KNOWN_PAGES 1024
+#define PSD_DOCK_BYTES (16U << 20)
 
 /* The driver is loaded by the runtime, so that libpsd also loads where there is none. */
 #define PSD_DRIVER_CALLS(X)                                                                        \
@@ -45,6 +46,11 @@ struct psd_move_order {
     uint8_t sort_space[PSD_MOST_MOVES];
 };
 
+union psd_swap_space {
+    psd_move_order order;
+    alignas(uint4) uint8_t dock[PSD_DOCK_BYTES];
+};
+
 struct psd_cuda {
     psd_backend base;
     psd_backend_ops ops;
@@ -53,7 +59,7 @@ struct psd_cuda {
     cudaStream_t plan_streams[PSD_PLAN_STREAMS];
     uint32_t plans;
     psd_tallies *tallies;
-    psd_move_order *order;
+    psd_swap_space *swap;
     uintptr_t known_pages[PSD_KNOWN_PAGES]; /* that callers' arrays were found to be in */
 #define PSD_DRIVER_MEMBER(name) decltype(&::name) name;
     PSD_DRIVER_CALLS(PSD_DRIVER_MEMBER)

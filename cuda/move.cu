@@ -2,18 +2,21 @@
  *
  * Rows cross the link by a kernel that reads and writes pinned host memory. A few thousand threads
  * fill the link. They sit in a few large blocks, since a multiprocessor that holds one is lost to
- * the trainer's matrix products. */
+ * the trainer's matrix products. Many rows that lie side by side on the host go by the copy engine
+ * instead, through a dock in device memory. */
 #include <cub/device/device_radix_sort.cuh>
 
 #include "cuda/device.cuh"
 
 #define CARRY_BLOCKS 8
+#define DOCK_BLOCKS 128
 #define CARRY_THREADS 1024
 #define TURNS_PER_ROUND 4 /* short rounds keep all blocks near one host address */
 #define MOST_ROWS_PER_ROUND 512
 #define ROWS_PER_BLOCK 64 /* that it creates */
 #define UNITS_PER_LINE 8  /* of 16 bytes, in the 128 that cross the link together */
 #define IN_FLIGHT 2
+#define LEAST_DOCKED_BYTES (256U << 10)
 #define LEAST_SORTED 4096 /* fewer moves are too far apart to gain */
 
 /* A device row, and where it comes from and goes. Any may be NULL. */
@@ -104,11 +107,11 @@ static __global__ void __launch_bounds__(CARRY_THREADS)
 
 template <class Routes>
 static int queue_carry(psd_backend *backend, const psd_tier *tier, Routes routes, uint32_t count,
-                       uint32_t span)
+                       uint32_t span, uint32_t most_blocks)
 {
     size_t rows = PSD_MAX(CARRY_THREADS * IN_FLIGHT * TURNS_PER_ROUND / span, 1);
-    rows = PSD_MIN(PSD_MIN(rows, MOST_ROWS_PER_ROUND), psd_div_up(count, CARRY_BLOCKS));
-    return psd_launch_grid(backend, backend->swap_stream, PSD_MIN(CARRY_BLOCKS, count),
+    rows = PSD_MIN(PSD_MIN(rows, MOST_ROWS_PER_ROUND), psd_div_up(count, most_blocks));
+    return psd_launch_grid(backend, backend->swap_stream, PSD_MIN(most_blocks, count),
                            CARRY_THREADS, carry<Routes>, *tier, routes, count, span,
                            (uint32_t)rows);
 }
@@ -126,7 +129,7 @@ static __global__ void rank_moves(psd_exchange exchange, uint32_t shift, psd_mov
 /* A GPU reaches host memory half as fast again in address order. */
 static int sort_moves(psd_backend *backend, exchange_routes *routes)
 {
-    psd_move_order *order = psd_cuda_of(backend)->order;
+    psd_move_order *order = &psd_cuda_of(backend)->swap->order;
     const psd_exchange exchange = routes->exchange;
     const uint32_t shift = psd_bit_width(exchange.host_places >> (32 - PSD_MOVE_BITS));
     PSD_TRY(psd_launch_for(backend, backend->swap_stream, exchange.count, rank_moves, exchange,
@@ -151,14 +154,30 @@ static int exchange_rows(psd_backend *backend, const psd_tier *tier, const psd_e
     uint32_t span = tier->stride / sizeof(uint4);
     if (span > UNITS_PER_LINE)
         span = psd_round_up(span + UNITS_PER_LINE - 1, UNITS_PER_LINE);
-    return queue_carry(backend, tier, routes, exchange->count, span);
+    return queue_carry(backend, tier, routes, exchange->count, span, CARRY_BLOCKS);
 }
 
 static int ferry(psd_backend *backend, const psd_tier *tier, const psd_roster *roster,
                  uint8_t *stage, bool inward)
 {
-    return queue_carry(backend, tier, ferry_routes{roster->places, stage, inward}, roster->count,
-                       tier->stride / sizeof(uint4));
+    const size_t stride = tier->stride;
+    const uint32_t span = tier->stride / sizeof(uint4);
+    if (roster->count * stride < LEAST_DOCKED_BYTES)
+        return queue_carry(backend, tier, ferry_routes{roster->places, stage, inward},
+                           roster->count, span, CARRY_BLOCKS);
+    uint8_t *dock = psd_cuda_of(backend)->swap->dock;
+    const uint32_t room = PSD_DOCK_BYTES / stride;
+    for (uint32_t first = 0; first < roster->count; first += room) {
+        const uint32_t count = PSD_MIN(room, roster->count - first);
+        uint8_t *rows = stage + first * stride;
+        if (inward)
+            PSD_TRY(PSD_CALL(backend, copy, dock, rows, count * stride, backend->swap_stream));
+        PSD_TRY(queue_carry(backend, tier, ferry_routes{roster->places + first, dock, inward},
+                            count, span, DOCK_BLOCKS));
+        if (!inward)
+            PSD_TRY(PSD_CALL(backend, copy, rows, dock, count * stride, backend->swap_stream));
+    }
+    return 0;
 }
 
 static __global__ void create_rows(psd_tier tier, psd_roster roster, psd_origin origin)

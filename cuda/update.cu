@@ -9,7 +9,6 @@
 
 #define WARPS (PSD_PASS_BLOCK / PSD_WARP)
 #define LEAST_TILES 8000 /* enough to fill a large GPU */
-#define SECTOR_BYTES 32
 
 struct __align__(16) piece
 {
@@ -241,9 +240,6 @@ static __global__ void __launch_bounds__(PSD_PASS_BLOCK, blocks_per_sm(KIND, WID
     uint32_t refused = 0;
     for (uint32_t nth = in_warp / lanes; nth < count; nth += groups) {
         const piece p = pieces[nth];
-        if (nth + groups < count && g.lane * SECTOR_BYTES < pass.stride)
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(
-                (char *)psd_pass_row(pass, pieces[nth + groups].place) + g.lane * SECTOR_BYTES));
         const uint32_t length = p.run.end - p.run.begin;
         g.run = p.run;
         g.pieces = 1;

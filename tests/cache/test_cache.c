@@ -89,7 +89,8 @@ static void expect_ok(int rc)
 
 static rig *rig_open(bool cuda, uint64_t seed, uint64_t device_bytes, uint64_t host_bytes)
 {
-    psd_cache_options options = {.device_bytes = device_bytes, .host_bytes = host_bytes};
+    psd_cache_options options = {
+        .device_bytes = device_bytes, .host_bytes = host_bytes, .relay_share = seed % 3 * 4};
     if (cuda && psd_cuda_backend_open(0, 30000, &options.backend) < 0) {
         print_message("skipped on CUDA: %s\n", psd_last_error());
         skip();
