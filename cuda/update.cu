@@ -154,6 +154,31 @@ template <psd_optimizer_kind KIND, uint32_t WIDTH> struct group {
                            c.of[part]);
     }
 
+    /* In the plain form, all that follows the columns is one quad: a row of no width. Lanes visit
+     * that in a register, so that it takes one load and one store. */
+    static constexpr bool QUAD_TAIL = PLAIN && KIND != PSD_CTR && KIND != PSD_SUMS;
+
+    __device__ __forceinline__ void load_visit(const float *row, psd_visit *visit) const
+    {
+        if (!QUAD_TAIL)
+            return psd_visit_load(KIND, &rule, row, visit);
+        psd_rule narrow = rule;
+        narrow.width = 0;
+        const psd_quad tail = psd_quad_load(row + (1 + psd_moments_of(KIND)) * WIDTH, 0, 1, true);
+        psd_visit_load(KIND, &narrow, tail.at, visit);
+    }
+
+    __device__ __forceinline__ void store_visit(const psd_visit *visit, float *row) const
+    {
+        if (!QUAD_TAIL)
+            return psd_visit_store(KIND, &rule, visit, row);
+        psd_rule narrow = rule;
+        narrow.width = 0;
+        psd_quad tail = {};
+        psd_visit_store(KIND, &narrow, visit, tail.at);
+        psd_quad_store(row + (1 + psd_moments_of(KIND)) * WIDTH, 0, 1, true, tail);
+    }
+
     /* A row's first 128 columns stay in registers. Those of a wider row are summed twice: nothing
      * may be written before all of the gradient is known to be finite. False if it is not. */
     __device__ __forceinline__ bool apply(float *row) const
@@ -162,7 +187,7 @@ template <psd_optimizer_kind KIND, uint32_t WIDTH> struct group {
         const uint32_t span = PSD_WARP * PSD_QUAD;
         const cells first = load(row, column);
         psd_visit visit = {};
-        psd_visit_load(KIND, &rule, row, &visit);
+        load_visit(row, &visit);
         const psd_quad head = gradient(column);
         psd_sums sums = {run.end - run.begin, squares_of(head, column)};
         for (uint32_t later = column + span; !PLAIN && later < width; later += span)
@@ -182,7 +207,7 @@ template <psd_optimizer_kind KIND, uint32_t WIDTH> struct group {
             return false;
         __syncwarp(mask); /* every lane has read what lane 0 now writes */
         if (lane == 0)
-            psd_visit_store(KIND, &rule, &visit, row);
+            store_visit(&visit, row);
         if (!visit.learns)
             return true;
         step(visit, row, column, head, first);
