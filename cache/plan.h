@@ -1,8 +1,9 @@
 /* plan.h: all that follows from a batch's keys, in device memory.
  *
- * A use is one occurrence of a key; uses are numbered in slot order. One use of each distinct key
- * is its leader, and stands for it. Which one may differ from run to run. That changes no result,
- * because the uses of a key are sorted stably, and so keep the batch's order.
+ * A use is one occurrence of a key; uses are numbered in slot order. A leader is a number that
+ * stands for a distinct key: on a GPU one of its uses, and on the CPU a dense number. Which may
+ * differ from run to run. That changes no result, because the uses of a key are sorted stably, and
+ * so keep the batch's order.
  *
  * A backend builds a plan in the order of the functions below, and owns the loops. */
 #ifndef PSD_CACHE_PLAN_H
@@ -83,10 +84,11 @@ typedef struct psd_plan {
     psd_run *runs;
 
     /* In sorted order: */
-    uint32_t *sorted_leaders, *sorted_tags;
-    uint32_t *arrivals; /* for each long run, the pieces that are summed */
+    uint32_t *sorted_tags;
+    uint32_t *sorted_leaders; /* a GPU's only */
+    uint32_t *arrivals;       /* likewise: for each long run, the pieces that are summed */
 
-    /* In turn: the set of keys, the sort's space, the leaders that missed, the pieces' sums. */
+    /* In turn: the space for grouping and sorting keys, the leaders that missed, the pieces' sums. */
     void *temporary;
     size_t temporary_bytes;
 } psd_plan;
