@@ -1,7 +1,9 @@
-/* heap.h: the memory of one table's records.
+/* heap.h: the memory of one table's records and indexes, in huge pages once it is large.
  *
  * The heap maps regions and cuts them into blocks. A shelf is a list of blocks, whose records have
- * numbers and never move. Its owner locks a shelf, and the heap locks itself. */
+ * numbers and never move. Its owner locks a shelf, and the heap locks itself.
+ *
+ * A shelf's blocks double in size, with 64 of each, so that their list stays in a core's cache. */
 #ifndef PSD_SERVER_HEAP_H
 #define PSD_SERVER_HEAP_H
 
@@ -10,12 +12,14 @@
 #include "proto/buffer.h"
 
 #define PSD_RECORD_NUMBER_BITS 29
+#define PSD_BLOCKS_PER_SIZE_BITS 6
 
 typedef struct psd_heap {
-    uint32_t row_bytes, block_bits;
-    char apart[64]; /* those two are read for every row, and the rest is written */
+    uint32_t row_bytes;
+    uint32_t block_bits; /* the smallest blocks have 2^block_bits records */
+    char apart[64];      /* those two are read for every row, and the rest is written */
     pthread_mutex_t lock;
-    psd_buffer regions;
+    psd_buffer regions, racks;
     uint8_t *unused;
     size_t unused_bytes, mapped_bytes;
 } psd_heap;
@@ -23,6 +27,7 @@ typedef struct psd_heap {
 /* A zeroed one is empty. */
 typedef struct psd_shelf {
     psd_buffer blocks;             /* pointers */
+    uint32_t capacity;             /* in records */
     uint32_t numbered;             /* records that have ever been handed out */
     uint32_t vacant, vacant_count; /* a list of freed records, linked through their first word */
 } psd_shelf;
@@ -33,22 +38,30 @@ uint64_t psd_heap_bytes_for(uint32_t row_bytes, uint64_t records);
 void psd_heap_init(psd_heap *heap, uint32_t row_bytes);
 void psd_heap_fini(psd_heap *heap);
 
-/* Frees memory from malloc, and gives its whole pages back to the system at once. */
-void psd_free_pages(void *memory, size_t bytes);
+/* Zeroed memory for one partition's index, aligned to a cache line; NULL if there is none. */
+void *psd_heap_take_index(psd_heap *heap, size_t bytes);
+void psd_heap_give_index(psd_heap *heap, void *index, size_t bytes);
 
 /* Adds one block. */
 int psd_shelf_grow(psd_heap *heap, psd_shelf *shelf);
 
-PSD_INLINE uint8_t *psd_shelf_record(const psd_heap *heap, const psd_shelf *shelf, uint32_t number)
+/* The block of that record has 2^bits records. */
+PSD_INLINE uint32_t psd_block_bits_at(uint32_t smallest_bits, uint32_t number)
 {
-    uint8_t *block = ((uint8_t **)shelf->blocks.data)[number >> heap->block_bits];
-    return block + (size_t)(number & ((1U << heap->block_bits) - 1)) * heap->row_bytes;
+    return PSD_MAX(psd_bit_width(number >> PSD_BLOCKS_PER_SIZE_BITS | 1) - 1, smallest_bits);
 }
 
-PSD_INLINE size_t psd_shelf_spare(const psd_heap *heap, const psd_shelf *shelf)
+PSD_INLINE uint8_t *psd_shelf_record(const psd_heap *heap, const psd_shelf *shelf, uint32_t number)
 {
-    size_t records = shelf->blocks.size / sizeof(uint8_t *) << heap->block_bits;
-    return records - shelf->numbered + shelf->vacant_count;
+    uint32_t bits = psd_block_bits_at(heap->block_bits, number);
+    uint32_t at = (number >> bits) + ((bits - heap->block_bits) << PSD_BLOCKS_PER_SIZE_BITS);
+    uint8_t *block = ((uint8_t **)shelf->blocks.data)[at];
+    return block + (size_t)(number & ((1U << bits) - 1)) * heap->row_bytes;
+}
+
+PSD_INLINE size_t psd_shelf_spare(const psd_shelf *shelf)
+{
+    return shelf->capacity - shelf->numbered + shelf->vacant_count;
 }
 
 /* The number of a spare record, of which there must be one. */

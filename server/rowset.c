@@ -81,19 +81,29 @@ static void account(psd_rowset *set, uint64_t bytes)
         set->memory->used += bytes;
 }
 
+static void free_index(psd_rowset *set, shard *h)
+{
+    size_t bytes = h->index.bucket_count * sizeof(psd_bucket);
+    if (!bytes)
+        return;
+    psd_heap_give_index(&set->heap, h->index.buckets, bytes);
+    account(set, -bytes);
+    h->index = (psd_index){0};
+}
+
 void psd_rowset_release(psd_rowset *set)
 {
     if (!set || --set->holders)
         return;
-    account(set, -set->bytes);
     for (shard *s = set->shards; s < set->shards + PSD_PARTITIONS; s++) {
-        free(s->index.buckets);
+        free_index(set, s);
         psd_buffer_free(&s->deleted);
     }
     for (stripe *s = set->stripes; s < set->stripes + PSD_STRIPES; s++) {
         pthread_mutex_destroy(&s->lock);
         psd_buffer_free(&s->shelf.blocks);
     }
+    account(set, -set->bytes);
     psd_heap_fini(&set->heap);
     psd_message_free(set->table);
     free(set);
@@ -125,9 +135,9 @@ static inline uint8_t *record_at(const psd_rowset *set, const stripe *s, uint32_
 
 static int new_record(psd_rowset *set, stripe *s, uint32_t *number)
 {
-    if (!psd_shelf_spare(&set->heap, &s->shelf)) {
+    if (!psd_shelf_spare(&s->shelf)) {
         PSD_TRY(psd_shelf_grow(&set->heap, &s->shelf));
-        account(set, psd_heap_bytes_for(set->row_bytes, 1));
+        account(set, psd_shelf_spare(&s->shelf) * set->row_bytes);
     }
     *number = psd_shelf_take(&set->heap, &s->shelf);
     return 0;
@@ -197,10 +207,9 @@ static int grow_index(psd_rowset *set, shard *h, size_t keys)
     if (!growth)
         return 0;
     size_t bytes = h->index.bucket_count * sizeof(psd_bucket) + growth;
-    psd_index grown = {aligned_alloc(sizeof(psd_bucket), bytes), buckets_for(keys)};
+    psd_index grown = {psd_heap_take_index(&set->heap, bytes), buckets_for(keys)};
     if (!grown.buckets)
         return psd_fail(PSD_ENOMEM, "the system has no memory for a larger index");
-    memset(grown.buckets, 0, bytes);
     for (uint32_t i = 0; i < h->index.bucket_count; i++) {
         const psd_bucket *b = &h->index.buckets[i];
         for (uint32_t used = b->state & PSD_BUCKET_USED; used; used &= used - 1) {
@@ -209,10 +218,9 @@ static int grow_index(psd_rowset *set, shard *h, size_t keys)
                              false);
         }
     }
-    /* All partitions outgrow a size together, so an allocator would find no use for these. */
-    psd_free_pages(h->index.buckets, bytes - growth);
+    free_index(set, h);
     h->index = grown;
-    account(set, growth);
+    account(set, bytes);
     return 0;
 }
 
@@ -368,8 +376,10 @@ static uint64_t growth_of(psd_rowset *set, const psd_key_order *order)
             bytes += index_growth(h, keys) - index_growth(h, keys - 1);
             records++;
         }
-        size_t spare = psd_shelf_spare(&set->heap, &s->shelf);
-        bytes += psd_heap_bytes_for(set->row_bytes, records - PSD_MIN(spare, records));
+        size_t spare = psd_shelf_spare(&s->shelf);
+        if (records > spare)
+            bytes += psd_heap_bytes_for(set->row_bytes, s->shelf.capacity + records - spare) -
+                     (uint64_t)s->shelf.capacity * set->row_bytes;
         pthread_mutex_unlock(&s->lock);
     }
     return bytes;
@@ -465,9 +475,7 @@ void psd_rowset_clear(psd_rowset *set, uint32_t partition)
     for (uint32_t i = 0; i < h->index.bucket_count; i++)
         for (uint32_t used = h->index.buckets[i].state & PSD_BUCKET_USED; used; used &= used - 1)
             free_record(set, s, h->index.buckets[i].places[__builtin_ctz(used)]);
-    account(set, -(h->index.bucket_count * sizeof(psd_bucket)));
-    free(h->index.buckets);
-    h->index = (psd_index){0};
+    free_index(set, h);
     h->tally = (psd_tally){0};
     pthread_mutex_unlock(&s->lock);
 }
