@@ -14,13 +14,20 @@ typedef struct psd_keymap {
 /* Makes room for `more` keys. Entries may move, but keep their places. */
 int psd_keymap_reserve(psd_keymap *map, size_t more);
 
-/* The key's place. If the key is new, which takes room, its record is unspecified. */
+/* The key's place. If the key is new, which takes room, its record is unspecified.
+ * Threads may look for keys that are there at once. */
 uint32_t psd_keymap_place(psd_keymap *map, uint64_t key);
 
 /* Keeps the memory. */
 void psd_keymap_clear(psd_keymap *map);
 void psd_keymap_free(psd_keymap *map);
 size_t psd_keymap_bytes(const psd_keymap *map);
+
+/* The map must have had room reserved. */
+PSD_INLINE void psd_keymap_prefetch(const psd_keymap *map, uint64_t key)
+{
+    psd_prefetch_line(psd_index_home(map->index, psd_key_hash(key)));
+}
 
 static inline float *psd_keymap_record(const psd_keymap *map, uint32_t place)
 {

@@ -66,6 +66,14 @@ PSD_INLINE uint32_t psd_written_bytes(PsdMerge merge, psd_layout layout)
     return psd_row_bytes(layout);
 }
 
+/* The size of a fetched record. */
+PSD_INLINE uint32_t psd_fetched_bytes(const PsdRequest *request, psd_layout layout)
+{
+    if (request->weights_only)
+        layout.state_width = 0;
+    return psd_row_bytes(layout);
+}
+
 /* NULL if absent. */
 PsdTable *psd_table_by_id(PsdTable *const *tables, size_t count, uint64_t id);
 PsdTable *psd_table_by_name(PsdTable *const *tables, size_t count, const char *name);

@@ -139,6 +139,24 @@ static int peek(psd_session *session, const PsdTable *table, const uint8_t *key,
     return 0;
 }
 
+/* Keeps the start and the tail of each record that was found, and returns the bytes of them all. */
+static size_t close_up(uint8_t *records, const uint8_t *found, size_t count, size_t row_bytes,
+                       size_t kept_bytes)
+{
+    const size_t tail = sizeof(psd_row_tail);
+    const uint8_t *first = kept_bytes < row_bytes ? found : memchr(found, 0, count);
+    size_t i = first ? (size_t)(first - found) : count;
+    uint8_t *to = records + i * row_bytes;
+    for (; i < count; i++) {
+        if (!found[i])
+            continue;
+        memmove(to, records + i * row_bytes, kept_bytes - tail);
+        memmove(to + kept_bytes - tail, records + (i + 1) * row_bytes - tail, tail);
+        to += kept_bytes;
+    }
+    return (size_t)(to - records);
+}
+
 /* The reply is a byte for each key, 1 if it was found; zeros up to a multiple of 8 bytes; and the
  * records of those that were. */
 static int fetch_records(psd_call *call, psd_source from, const uint8_t *keys)
@@ -158,12 +176,8 @@ static int fetch_records(psd_call *call, psd_source from, const uint8_t *keys)
     for (size_t i = 0; !from.set && i < count; i++)
         PSD_TRY(peek(session, from.table, keys + i * PSD_KEY_BYTES, records + i * row_bytes,
                      &found[i]));
-    const uint8_t *absent = memchr(found, 0, count);
-    size_t kept = absent ? (size_t)(absent - found) : count;
-    for (size_t i = kept; i < count; i++)
-        if (found[i])
-            memcpy(records + kept++ * row_bytes, records + i * row_bytes, row_bytes);
-    call->payload->size = marks + kept * row_bytes;
+    size_t sent_bytes = psd_fetched_bytes(call->request, psd_table_layout(from.table));
+    call->payload->size = marks + close_up(records, found, count, row_bytes, sent_bytes);
     call->server->counters.fetched_rows += count;
     return 0;
 }

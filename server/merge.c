@@ -12,6 +12,9 @@
 #include "proto/keymap.h"
 #include "server/job.h"
 
+#define AHEAD 8
+#define WORK_PER_BYTE 4 /* of a gradient, beside that of a copy */
+
 typedef struct merging {
     psd_layout layout;
     psd_origin origin;
@@ -147,15 +150,29 @@ int psd_merge(psd_call *call, psd_rowset *set)
     return rc;
 }
 
+/* ---- The end of a synchronous step. A stripe's keys are summed and applied by themselves, so
+ * the sums stay in a core's cache, and threads can share the work. ---- */
+
+typedef struct applying {
+    psd_rowset *set;
+    merging merging;
+    psd_key_order *stages; /* of this table, in the job's order */
+    size_t count;
+} applying;
+
 /* A key keeps the slot id of its first gradient. */
-PSD_VECTORISED static void sum_entries(psd_keymap *sums, ProtobufCBinaryData entries,
-                                       psd_layout layout)
+PSD_VECTORISED static void sum_entries(psd_keymap *sums, const psd_key_order *stage,
+                                       uint32_t stripe, psd_layout layout)
 {
-    for (size_t at = 0; at + sums->stride <= entries.len; at += sums->stride) {
-        const float *given = (const float *)(entries.data + at + PSD_KEY_BYTES);
+    const psd_probe *probes = (const psd_probe *)stage->probes.data;
+    for (size_t at = stage->starts[stripe], end = stage->starts[stripe + 1]; at < end; at++) {
+        if (at + AHEAD < end)
+            psd_prefetch_bytes(stage->keys + probes[at + AHEAD].position * sums->stride,
+                               sums->stride);
+        const uint8_t *entry = stage->keys + probes[at].position * sums->stride;
+        const float *given = (const float *)(entry + PSD_KEY_BYTES);
         size_t before = sums->entries.size;
-        uint32_t place = psd_keymap_place(sums, psd_key_at(entries.data + at));
-        float *sum = psd_keymap_record(sums, place);
+        float *sum = psd_keymap_record(sums, psd_keymap_place(sums, probes[at].key));
         if (sums->entries.size != before) {
             memcpy(sum, given, psd_row_bytes(layout));
             continue;
@@ -167,29 +184,57 @@ PSD_VECTORISED static void sum_entries(psd_keymap *sums, ProtobufCBinaryData ent
     }
 }
 
-static int apply_to(psd_call *call, psd_rowset *set, psd_keymap *sums)
+static int apply_stripe(void *context, size_t table, uint32_t first, uint32_t end)
 {
-    psd_session *session = call->session;
+    (void)table, (void)end;
+    applying *a = context;
+    const uint32_t stripe = psd_partition_stripe(first);
+    const psd_layout layout = {a->merging.layout.width, 0};
+    psd_keymap sums = {.stride = a->stages->stride};
+    psd_key_order order = {0};
+    size_t entries = 0;
+    for (const psd_key_order *s = a->stages; s < a->stages + a->count; s++)
+        entries += s->starts[stripe + 1] - s->starts[stripe];
+    if (!entries)
+        return 0;
+    int rc = psd_keymap_reserve(&sums, entries);
+    for (size_t i = 0; i < a->count && rc == 0; i++)
+        sum_entries(&sums, &a->stages[i], stripe, layout);
+    if (rc == 0)
+        rc = psd_key_order_sort(&order, sums.entries.data, sums.stride,
+                                sums.entries.size / sums.stride, 0, PSD_PARTITIONS);
+    if (rc == 0)
+        rc = psd_rowset_combine(a->set, &order, update, &a->merging);
+    psd_key_order_free(&order);
+    psd_keymap_free(&sums);
+    return rc;
+}
+
+static int apply_to(const psd_call *call, psd_rowset *set, psd_key_order *orders)
+{
+    const psd_session *session = call->session;
     const psd_job *job = session->job;
     const PsdTable *own = psd_rowset_table(set);
-    const PsdTable *first = NULL;
-    const psd_layout layout = {own->width, 0};
-    sums->stride = PSD_KEY_BYTES + psd_row_bytes(layout);
+    const size_t stride =
+        PSD_KEY_BYTES + psd_written_bytes(PSD_MERGE__STAGE, psd_table_layout(own));
+    applying a = {set, .stages = orders};
+    psd_runs runs = {apply_stripe,
+                     &a,
+                     1,
+                     0,
+                     PSD_STRIPES * PSD_STRIPE_RUN, /* each stripe once */
+                     .threads = call->server->options.threads};
     for (size_t i = 0; i < job->n_stages; i++) {
         const PsdStage *stage = job->stages[i];
         if (!stage->table || stage->table->id != own->id)
             continue;
-        first = first ? first : stage->table;
-        PSD_TRY(psd_keymap_reserve(sums, stage->entries.len / sums->stride));
-        sum_entries(sums, stage->entries, layout);
+        if (!a.count)
+            PSD_TRY(merging_of(set, stage->table, call->request->step, &a.merging));
+        PSD_TRY(psd_key_order_sort(&orders[a.count++], stage->entries.data, stride,
+                                   stage->entries.len / stride, session->first, session->end));
+        runs.bytes += stage->entries.len * WORK_PER_BYTE;
     }
-    if (!first)
-        return 0;
-    merging m;
-    PSD_TRY(merging_of(set, first, call->request->step, &m));
-    PSD_TRY(psd_key_order_sort(&session->order, sums->entries.data, sums->stride,
-                               sums->entries.size / sums->stride, session->first, session->end));
-    return psd_rowset_combine(set, &session->order, update, &m);
+    return a.count ? psd_runs_visit(&runs) : 0;
 }
 
 /* Every rank asks, once all have met; the first does the work. */
@@ -198,14 +243,15 @@ static int apply(psd_call *call)
     psd_job *job = call->session->job;
     if (call->request->id <= job->applied)
         return 0;
-    int rc = 0;
+    psd_key_order *orders = calloc(job->n_stages + 1, sizeof *orders);
+    int rc = orders ? 0 : psd_no_memory();
     if (job->n_stages)
         job->pristine = 0;
-    for (size_t i = 0; i < job->set_count && rc == 0; i++) {
-        psd_keymap sums = {0};
-        rc = apply_to(call, job->sets[i], &sums);
-        psd_keymap_free(&sums);
-    }
+    for (size_t i = 0; i < job->set_count && rc == 0; i++)
+        rc = apply_to(call, job->sets[i], orders);
+    for (size_t i = 0; orders && i < job->n_stages; i++)
+        psd_key_order_free(&orders[i]);
+    free(orders);
     psd_stages_clear(job);
     job->applied = call->request->id;
     if (rc < 0) { /* the rows hold part of a step, so the run ends */
