@@ -11,7 +11,8 @@
 #include "core/initial.h"
 
 #define GRAIN 512
-#define AHEAD 8
+#define ROWS_AHEAD 8
+#define KEYS_AHEAD 24
 
 typedef struct batch {
     psd_table *table;
@@ -31,17 +32,22 @@ static const float *row_of(const batch *b, size_t i)
 PSD_INLINE float *visit_base(const batch *b, size_t i, size_t end)
 {
     const psd_keymap *bases = &b->table->bases;
-    if (i + AHEAD < end) {
-        psd_prefetch_bytes(row_of(b, i + AHEAD), b->table->row_bytes);
-        psd_prefetch_bytes(psd_keymap_record(bases, b->places[i + AHEAD]), b->table->row_bytes);
+    if (i + ROWS_AHEAD < end) {
+        psd_prefetch_bytes(row_of(b, i + ROWS_AHEAD), b->table->row_bytes);
+        psd_prefetch_bytes(psd_keymap_record(bases, b->places[i + ROWS_AHEAD]),
+                           b->table->row_bytes);
     }
     return psd_keymap_record(bases, b->places[i]);
 }
 
 static void place_bases(const batch *b, size_t begin, size_t end)
 {
-    for (size_t i = begin; i < end; i++)
-        b->places[i] = psd_keymap_place(&b->table->bases, b->rows->keys[i]);
+    psd_keymap *bases = &b->table->bases;
+    for (size_t i = begin; i < end; i++) {
+        if (i + KEYS_AHEAD < end)
+            psd_keymap_prefetch(bases, b->rows->keys[i + KEYS_AHEAD]);
+        b->places[i] = psd_keymap_place(bases, b->rows->keys[i]);
+    }
 }
 
 /* A base without flags stands for the initial value. */
