@@ -9,7 +9,7 @@
 #define DEFAULT_THREADS 8
 #define MAX_THREADS 256
 #define DEFAULT_INTERVAL_MS (10 * 60 * 1000)
-#define DEFAULT_STALENESS 4
+#define DEFAULT_STALENESS 2
 #define DEFAULT_MAX_AGE_MS 1000
 #define GRACE_MS 200 /* for the other clients of a local server to close */
 

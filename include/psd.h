@@ -120,7 +120,7 @@ typedef struct psd_options {
     void *interrupted_context;
 
     /* Shared: a change reaches the servers, and a cached row is read anew, within this many of the
-     * client's steps; default 4. */
+     * client's steps; default 2. */
     uint32_t staleness;
 
     /* Live: a row is read from the servers at most this long before its pull or get; default 1

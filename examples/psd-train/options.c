@@ -83,7 +83,7 @@ static const struct argp_option table[] = {
      "exclusive, shared, direct or synchronous (default: exclusive for one worker, else "
      "synchronous)",
      0},
-    {"staleness", STALENESS, "STEPS", 0, "How old a shared worker's rows may get (default: 4)", 0},
+    {"staleness", STALENESS, "STEPS", 0, "How old a shared worker's rows may get (default: 2)", 0},
     {0, 0, 0, 0, "Checkpoints:", 6},
     {"checkpoint-every", CHECKPOINT_EVERY, "STEPS", 0,
      "Save this often (default: every 10 minutes, and at the end)", 0},
