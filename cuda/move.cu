@@ -9,7 +9,7 @@
 #include "cuda/device.cuh"
 
 #define CARRY_BLOCKS 8
-#define DOCK_BLOCKS 128
+#define DOCK_BLOCKS 64
 #define CARRY_THREADS 1024
 #define TURNS_PER_ROUND 4 /* short rounds keep all blocks near one host address */
 #define MOST_ROWS_PER_ROUND 512
@@ -165,17 +165,22 @@ static int ferry(psd_backend *backend, const psd_tier *tier, const psd_roster *r
     if (roster->count * stride < LEAST_DOCKED_BYTES)
         return queue_carry(backend, tier, ferry_routes{roster->places, stage, inward},
                            roster->count, span, CARRY_BLOCKS);
+    /* The places go there too: the kernel would hold its multiprocessors to wait for the link. */
+    const uint32_t room = PSD_DOCK_BYTES / (stride + sizeof *roster->places);
     uint8_t *dock = psd_cuda_of(backend)->swap->dock;
-    const uint32_t room = PSD_DOCK_BYTES / stride;
+    uint32_t *places = (uint32_t *)(dock + room * stride);
+    const psd_stream stream = backend->swap_stream;
     for (uint32_t first = 0; first < roster->count; first += room) {
         const uint32_t count = PSD_MIN(room, roster->count - first);
         uint8_t *rows = stage + first * stride;
+        PSD_TRY(PSD_CALL(backend, copy, places, roster->places + first, count * sizeof *places,
+                         stream));
         if (inward)
-            PSD_TRY(PSD_CALL(backend, copy, dock, rows, count * stride, backend->swap_stream));
-        PSD_TRY(queue_carry(backend, tier, ferry_routes{roster->places + first, dock, inward},
-                            count, span, DOCK_BLOCKS));
+            PSD_TRY(PSD_CALL(backend, copy, dock, rows, count * stride, stream));
+        PSD_TRY(queue_carry(backend, tier, ferry_routes{places, dock, inward}, count, span,
+                            DOCK_BLOCKS));
         if (!inward)
-            PSD_TRY(PSD_CALL(backend, copy, rows, dock, count * stride, backend->swap_stream));
+            PSD_TRY(PSD_CALL(backend, copy, rows, dock, count * stride, stream));
     }
     return 0;
 }
