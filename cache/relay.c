@@ -83,12 +83,9 @@ int psd_relay_finish(psd_cache_table *table, const psd_shuttle *s)
     return 0;
 }
 
-/* There was time to spare if the last rows had arrived before this ticket's turn, and the device
- * has an earlier batch to finish even now. */
-void psd_relay_adapt(psd_cache_ticket *ticket, bool began_idle)
+void psd_relay_adapt(psd_cache_table *table, bool had_time)
 {
-    psd_cache_table *table = ticket->table;
-    if (began_idle && !table->cache->backend->is_host && psd_ticket_has_time(ticket))
+    if (had_time && !table->cache->backend->is_host)
         table->relay_share += table->relay_share < PSD_WHOLE_SHARE;
     else
         table->relay_share -= table->relay_share > 0;

@@ -232,7 +232,7 @@ int psd_tickets_await_ended(psd_cache *cache);
 int psd_tickets_revoke(psd_cache_table *table);
 int psd_tickets_yield_workspace(psd_cache *cache);
 uint32_t psd_tickets_pinned_age(psd_cache_table *table);
-bool psd_ticket_has_time(psd_cache_ticket *ticket);
+bool psd_ticket_has_time(psd_cache_ticket *ticket, psd_effort effort);
 int psd_tickets_close(psd_cache_table *table);
 void psd_tickets_free_spare(psd_cache *cache);
 
@@ -275,7 +275,7 @@ int psd_relay_open(psd_cache *cache, uint32_t fixed_share);
 void psd_relay_close(psd_cache *cache);
 int psd_relay_start(psd_cache_table *table, psd_shuttle *shuttle);
 int psd_relay_finish(psd_cache_table *table, const psd_shuttle *shuttle);
-void psd_relay_adapt(psd_cache_ticket *ticket, bool began_idle);
+void psd_relay_adapt(psd_cache_table *table, bool had_time);
 
 /* swap.c */
 int psd_swap_in(psd_cache_ticket *ticket, psd_effort effort);

@@ -32,6 +32,7 @@ static void count_trip(const trip *t)
     psd_shuttle *s = t->shuttle;
     table->levels[PSD_DEVICE].rows += t->admitted - t->evictions;
     table->levels[PSD_HOST].rows += t->evictions - t->host_hits;
+    table->stats.relayed_rows += s->relayed;
     table->stats.device_evictions += t->evictions;
     PSD_COUNT_ROWS(table, host_to_device, t->admitted - s->absent.count);
     PSD_COUNT_ROWS(table, device_to_host, t->evictions);
@@ -136,6 +137,6 @@ int psd_swap_in(psd_cache_ticket *ticket, psd_effort effort)
         PSD_TRY(psd_shuttle_take(table, report.misses - t.first, most, &t.shuttle));
         PSD_TRY(make_trip(&t));
     }
-    psd_relay_adapt(ticket, began_idle);
+    psd_relay_adapt(table, began_idle && psd_ticket_has_time(ticket, effort));
     return 0;
 }

@@ -257,16 +257,15 @@ uint32_t psd_tickets_pinned_age(psd_cache_table *table)
     return (uint32_t)PSD_MIN(age, UINT32_MAX);
 }
 
-/* Whether the device has yet to finish with the table's ticket before this one. */
-bool psd_ticket_has_time(psd_cache_ticket *ticket)
+/* False if the caller waits for this ticket, and the device is done with the one before it. */
+bool psd_ticket_has_time(psd_cache_ticket *ticket, psd_effort effort)
 {
     psd_cache *cache = ticket->table->cache;
     psd_lock(cache);
+    const bool awaited = effort == PSD_NEEDED || cache->wanted == ticket;
     const psd_cache_ticket *earlier = TAILQ_PREV(ticket, psd_ticket_list, in_table);
-    const bool placed = earlier && earlier->placed;
-    const bool ended = placed && earlier->ended;
     psd_unlock(cache);
-    return placed && (!ended || PSD_CALL(cache->backend, done, earlier->used) == 0);
+    return !awaited || (earlier && PSD_CALL(cache->backend, done, earlier->used) == 0);
 }
 
 /* Removes them all. After a failure, the device may still be using their memory. */

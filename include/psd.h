@@ -460,6 +460,7 @@ PSD_API int psd_checkpoint_drop(psd_client *client, const char *name);
     PSD_SWAP_STATS(X, device_to_host)                                                              \
     PSD_SWAP_STATS(X, server_to_host)                                                              \
     PSD_SWAP_STATS(X, host_to_server)                                                              \
+    X(relayed_rows, "device misses that the CPU traded, so as not to slow the GPU")                \
     X(device_evictions, "rows that lost their device place")                                       \
     X(host_evictions, "rows that lost their host place")                                           \
     X(skipped_rows, "updates skipped for a non-finite gradient")                                   \

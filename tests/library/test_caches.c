@@ -291,6 +291,38 @@ TEST(statistics_count_what_happened)
     EQUAL(stats_of(table).pinned_tickets, 0);
 }
 
+TEST(rows_that_the_cpu_relays_for_a_gpu_arrive_whole)
+{
+    enum { KEYS = 5000, WIDTH = 250, SETS = 3, STEPS = 5 * SETS };
+    psd_client *client =
+        OPEN_CLIENT(.device_cache_bytes = 256 * MIB, .host_cache_bytes = 256 * MIB);
+    test_table table = open_table(client, "t", counter_spec(WIDTH));
+    OK(psd_table_limit_cache(table.handle, KEYS, 3 * KEYS / 2));
+    const uint64_t *keys = key_range(0, SETS * KEYS);
+    const size_t floats = KEYS * WIDTH;
+    float *gradients = NEW(float, floats + SETS);
+    for (size_t i = 0; i < floats + SETS; i++)
+        gradients[i] = -(float)(i % 9973);
+    for (size_t step = 0; step < STEPS; step++) {
+        doing("step %zu", step);
+        const size_t mark = memory_mark();
+        const size_t set = step % SETS;
+        const size_t pushes = step / SETS;
+        psd_ticket ticket = prefetch_keys(table, keys + set * KEYS, KEYS);
+        /* The look-ahead has time to spare as long as no pull waits for it. */
+        for (double end = support_seconds() + 60; !stats_of(table).pinned_tickets; usleep(1000))
+            EXPECT(support_seconds() < end);
+        const float *rows = pull_ticket(table, ticket, KEYS);
+        for (size_t i = 0; i < floats; i++)
+            if (rows[i] != -gradients[set + i] * (float)pushes)
+                FAIL("float %zu is %g", i, rows[i]);
+        OK(try_push_ticket(table, ticket, gradients + set, KEYS));
+        release_memory_since(mark);
+    }
+    EQUAL(stats_of(table).relayed_rows > STEPS * KEYS / 2, on_gpu());
+    EXPECT(stats_of(table).host_hits > 0 && stats_of(table).server_to_host_rows > 0);
+}
+
 enum { WORKERS = 4, WORKER_KEYS = 30 };
 
 typedef struct worker {
