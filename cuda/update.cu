@@ -47,6 +47,8 @@ template <psd_optimizer_kind KIND, uint32_t WIDTH> struct group {
     static constexpr bool PLAIN = WIDTH != 0;
     /* Narrow rows are bound by the wait for each load, and wide ones by registers. */
     static constexpr uint32_t LOADS = PLAIN && WIDTH <= 32 ? 2 * PSD_LOADS : PSD_LOADS;
+    static constexpr uint32_t SPAN = PSD_WARP * PSD_QUAD; /* columns that a warp takes at once */
+    static constexpr uint32_t KEPT = PSD_MAX(WIDTH / SPAN, 1); /* spans that stay in registers */
     const psd_device_pass &pass;
     const psd_rule &rule;
     const uint32_t width, lanes, lane, mask;
@@ -65,9 +67,9 @@ template <psd_optimizer_kind KIND, uint32_t WIDTH> struct group {
             uint32_t source = source_at(position, scale);
             uint32_t slot = source >> pass.bag_bits;
             if (PLAIN)
-                return (
-                    float *)((float4 *)pass.first_port.data +
-                             (int32_t)(source * pass.bag_quads + slot * pass.slot_quads + lane));
+                return (float *)((float4 *)pass.first_port.data +
+                                 (int32_t)(source * pass.bag_quads + slot * pass.slot_quads +
+                                           column / PSD_QUAD));
             psd_port port = psd_pass_port<PLAIN>(pass, slot);
             return port.data + (size_t)(source - (slot << pass.bag_bits)) * port.stride;
         };
@@ -179,18 +181,25 @@ template <psd_optimizer_kind KIND, uint32_t WIDTH> struct group {
         psd_quad_store(row + (1 + psd_moments_of(KIND)) * WIDTH, 0, 1, true, tail);
     }
 
-    /* A row's first 128 columns stay in registers. Those of a wider row are summed twice: nothing
-     * may be written before all of the gradient is known to be finite. False if it is not. */
+    /* Columns beyond the kept ones are summed twice: nothing may be written before all of the
+     * gradient is known to be finite. False if it is not. */
     __device__ __forceinline__ bool apply(float *row) const
     {
         const uint32_t column = lane * PSD_QUAD;
-        const uint32_t span = PSD_WARP * PSD_QUAD;
-        const cells first = load(row, column);
+        cells kept[KEPT];
+        psd_quad heads[KEPT];
+#pragma unroll
+        for (uint32_t i = 0; i < KEPT; i++)
+            kept[i] = load(row, column + i * SPAN);
         psd_visit visit = {};
         load_visit(row, &visit);
-        const psd_quad head = gradient(column);
-        psd_sums sums = {run.end - run.begin, squares_of(head, column)};
-        for (uint32_t later = column + span; !PLAIN && later < width; later += span)
+        psd_sums sums = {run.end - run.begin};
+#pragma unroll
+        for (uint32_t i = 0; i < KEPT; i++) {
+            heads[i] = gradient(column + i * SPAN);
+            sums.squares += squares_of(heads[i], column + i * SPAN);
+        }
+        for (uint32_t later = column + SPAN; !PLAIN && later < width; later += SPAN)
             sums.squares += squares_of(gradient(later), later);
 #pragma unroll
         for (uint32_t other = lanes / 2; other; other /= 2)
@@ -198,7 +207,7 @@ template <psd_optimizer_kind KIND, uint32_t WIDTH> struct group {
         if (psd_needs_slot(KIND)) {
             float scale;
             for (uint32_t i = 0; i < PSD_CTR_VECTOR; i++)
-                sums.head[i] = __shfl_sync(mask, head.at[i], 0, lanes);
+                sums.head[i] = __shfl_sync(mask, heads[0].at[i], 0, lanes);
             uint32_t slot = source_at(run.begin, &scale) >> pass.bag_bits;
             sums.slot_id = psd_pass_port<PLAIN>(pass, slot).slot_id;
             sums.key = pass.plan.keys[pass.plan.sorted_leaders[run.begin]];
@@ -210,8 +219,10 @@ template <psd_optimizer_kind KIND, uint32_t WIDTH> struct group {
             store_visit(&visit, row);
         if (!visit.learns)
             return true;
-        step(visit, row, column, head, first);
-        for (uint32_t later = column + span; !PLAIN && later < width; later += span)
+#pragma unroll
+        for (uint32_t i = 0; i < KEPT; i++)
+            step(visit, row, column + i * SPAN, heads[i], kept[i]);
+        for (uint32_t later = column + SPAN; !PLAIN && later < width; later += SPAN)
             step(visit, row, later, gradient(later), load(row, later));
         return true;
     }
@@ -235,6 +246,8 @@ static __device__ __forceinline__ bool find_piece(const psd_device_pass &pass, u
 /* As many as the kernel's registers allow without spilling. */
 static constexpr int blocks_per_sm(psd_optimizer_kind kind, uint32_t width)
 {
+    if (width > PSD_WARP * PSD_QUAD)
+        return kind == PSD_SGD || kind == PSD_ROWWISE_ADAGRAD ? 8 : 6;
     if (kind == PSD_SGD || kind == PSD_ROWWISE_ADAGRAD)
         return width >= 64 ? 10 : 8;
     return width ? 8 : 6;
@@ -258,7 +271,7 @@ static __global__ void __launch_bounds__(PSD_PASS_BLOCK, blocks_per_sm(KIND, WID
     __syncwarp();
 
     const uint32_t width = rule.width = WIDTH ? WIDTH : pass.width;
-    const uint32_t lanes = WIDTH ? WIDTH / PSD_QUAD : 1U << pass.lane_bits;
+    const uint32_t lanes = WIDTH ? PSD_MIN(WIDTH / PSD_QUAD, PSD_WARP) : 1U << pass.lane_bits;
     const uint32_t groups = PSD_WARP / lanes;
     const uint32_t count = __popc(starters);
     group<KIND, WIDTH> g = {pass, rule, width, lanes, in_warp & (lanes - 1), psd_group_mask(lanes)};
@@ -293,6 +306,8 @@ template <psd_optimizer_kind KIND> static auto kernel_for(const psd_device_pass 
         return update_tiles<KIND, 64>;
     case 128:
         return update_tiles<KIND, 128>;
+    case 256:
+        return update_tiles<KIND, 256>;
     default:
         return update_tiles<KIND, 0>;
     }

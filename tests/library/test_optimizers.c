@@ -231,6 +231,41 @@ TEST(admission_counts_survive_eviction_and_a_checkpoint)
     }
 }
 
+/* A GPU has loops of its own for these widths, which need aligned gradients. */
+TEST(the_alignment_of_gradients_changes_no_bit)
+{
+    enum { COUNT = 600, KEYS = 40 };
+    static const uint32_t widths[] = {8, 16, 32, 64, 128, 256};
+    psd_client *client = OPEN_CLIENT();
+    uint64_t *keys = NEW(uint64_t, COUNT);
+    for (size_t i = 0; i < COUNT; i++)
+        keys[i] = i % 2 ? 1 : 1 + i * i % KEYS;
+    for (size_t round = 0; round < 5 * COUNT_OF(widths); round++) {
+        const size_t width = widths[round / 5];
+        psd_table_spec spec = spec_of((psd_optimizer_kind)(round % 5), (uint32_t)width);
+        spec.optimizer.ctr.threshold = 0;
+        doing("optimizer %d, width %zu", spec.optimizer.kind, width);
+        float *gradients = random_floats(COUNT * width + 1, round);
+        for (size_t i = 0; i < COUNT; i++)
+            gradients[1 + i * width] = 1; /* a CTR row's show */
+        uint64_t digests[2];
+        for (size_t shift = 0; shift < 2; shift++) {
+            test_table table = open_table(client, "t", spec);
+            float *copy = to_device(client, gradients + 1 - shift, (COUNT * width + shift) * 4);
+            psd_push_options options = {sizeof options,
+                                        .batch_size = spec.optimizer.kind == PSD_CTR};
+            for (size_t push = 0; push < 3; push++) {
+                psd_gradient gradient = {prefetch_keys(table, keys, COUNT),
+                                         &(psd_matrix){.data = copy + shift}, NULL};
+                OK(psd_push(table.handle, &gradient, 1, &options, NULL));
+            }
+            digests[shift] = digest_of(table);
+            OK(psd_table_drop(client, "t"));
+        }
+        EQUAL(digests[1], digests[0]);
+    }
+}
+
 TEST(a_non_finite_gradient_never_reaches_a_row)
 {
     enum { KEYS = 6, COUNT = KEYS + 3000 };
