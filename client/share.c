@@ -118,6 +118,7 @@ static int send_merged(psd_table *table, PsdMerge merge, const psd_row_list *wri
     how.table = &message.table;
     how.merge = merge;
     how.rank = client->turn;
+    how.weights_only = merge != PSD_MERGE__ADD && !fetches->passing;
     int rc = psd_store_merge(table, &how, writes, fetches, found);
     return writes->count && rc != PSD_ENOTFOUND ? psd_client_lose(client, rc) : rc;
 }

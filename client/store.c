@@ -68,6 +68,7 @@ static int build_frame(psd_errand *errand, psd_channel *channel, size_t index)
     for (size_t i = 0; i < fetches.count; i++, out += PSD_KEY_BYTES)
         memcpy(out, &fetches.list->keys[fetches.items[i]], PSD_KEY_BYTES);
     PsdRequest request = writes.count ? *job->how : (PsdRequest)PSD_REQUEST__INIT;
+    request.weights_only = job->how->weights_only;
     request.table_id = job->table->id;
     request.row_bytes = (uint32_t)row_bytes;
     request.writes = (uint32_t)writes.count;
@@ -82,13 +83,16 @@ static int take_frame(psd_errand *errand, psd_channel *channel)
 {
     const lane_job *job = (const lane_job *)errand;
     size_t row_bytes = job->table->row_bytes;
+    const psd_table_spec *spec = &job->table->spec;
+    size_t sent_bytes =
+        psd_fetched_bytes(job->how, psd_layout_of(spec->optimizer.kind, spec->width));
     share fetches = slice(job->fetches, errand->done);
     const uint8_t *marks = channel->frame.payload;
     size_t at = psd_round_up(fetches.count, 8);
     size_t found = 0;
     for (size_t i = 0; i < fetches.count && at <= channel->frame.payload_bytes; i++)
         found += marks[i] != 0;
-    if (at + found * row_bytes != channel->frame.payload_bytes)
+    if (at + found * sent_bytes != channel->frame.payload_bytes)
         return psd_fail(PSD_EPROTOCOL, "its rows do not fit their frame");
     channel->sequence += slice(job->writes, errand->done).count > 0;
     for (size_t i = 0; i < fetches.count; i++) {
@@ -96,8 +100,10 @@ static int take_frame(psd_errand *errand, psd_channel *channel)
             psd_prefetch_bytes(record_of(fetches, i + AHEAD), row_bytes);
         job->found[fetches.items[i]] = marks[i];
         if (marks[i]) {
-            memcpy(record_of(fetches, i), marks + at, row_bytes);
-            at += row_bytes;
+            const size_t tail = sizeof(psd_row_tail);
+            memcpy(record_of(fetches, i), marks + at, sent_bytes - tail);
+            at += sent_bytes;
+            memcpy(record_of(fetches, i) + row_bytes - tail, marks + at - tail, tail);
         }
     }
     return 0;
