@@ -57,6 +57,9 @@ psd_rowset *psd_job_rowset(const psd_job *job, uint64_t table);
 int psd_job_check_epoch(const psd_session *session);
 int psd_job_writable(const psd_session *session, uint64_t table, psd_rowset **set);
 
+/* Makes room in `sets` for more, with the gate held exclusively. */
+int psd_job_make_room(psd_job *job, size_t more);
+
 /* Runs `change` with `control` and the gate held, if the session's epoch is the job's. */
 int psd_job_exclusively(psd_call *call, psd_handler *change);
 

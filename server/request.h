@@ -64,7 +64,7 @@ void psd_session_end(psd_session *session);
 
 /* data.c and scan.c */
 psd_handler psd_serve_bind, psd_serve_exchange, psd_serve_scan, psd_serve_count, psd_serve_shrink;
-/* job.c */
+/* job.c and declare.c */
 psd_handler psd_serve_load, psd_serve_discard, psd_serve_declare, psd_serve_undeclare;
 /* merge.c, save.c, upkeep.c */
 psd_handler psd_serve_apply, psd_serve_hold, psd_serve_cut, psd_serve_saved, psd_serve_settle,

@@ -1,7 +1,7 @@
 add_library(psd_server_harness STATIC bare.c harness.c)
 target_link_libraries(psd_server_harness PUBLIC psd_static psd_support PkgConfig::cmocka)
 
-foreach(name access checkpoints formats jobs)
+foreach(name access checkpoints formats heap jobs)
   psd_add_test(server-${name} SOURCES test_${name}.c LIBRARIES psd_server_harness)
 endforeach()
 psd_add_test(server-sharing SOURCES test_sharing.c relay.c LIBRARIES psd_server_harness)
