@@ -88,7 +88,7 @@ typedef struct psd_plan {
     uint32_t *sorted_leaders; /* a GPU's only */
     uint32_t *arrivals;       /* likewise: for each long run, the pieces that are summed */
 
-    /* In turn: the space for grouping and sorting keys, the leaders that missed, the pieces' sums. */
+    /* In turn: the space for sorting keys, the leaders that missed, the pieces' sums. */
     void *temporary;
     size_t temporary_bytes;
 } psd_plan;
