@@ -6,12 +6,23 @@
  * columns. */
 #include "cuda/pass.cuh"
 
+/* PSD_NO_PLACE for a use that counts as zeros. */
+static __device__ __forceinline__ uint32_t place_of(const psd_device_pass &pass, uint32_t leader,
+                                                    bool existing_only)
+{
+    if (leader == pass.plan.shape.keys)
+        return PSD_NO_PLACE;
+    const uint32_t place = pass.plan.places[leader];
+    const psd_row_tail *tail = psd_row_tail_of(pass.layout, psd_pass_row(pass, place));
+    return !existing_only || tail->flags & PSD_ROW_EXISTS ? place : PSD_NO_PLACE;
+}
+
 template <uint32_t LANES, bool PLAIN>
 static __global__ void __launch_bounds__(PSD_PASS_BLOCK)
     pool_tiles(const psd_device_pass pass, uint32_t tiles, bool existing_only)
 {
     const psd_plan &plan = pass.plan;
-    const uint32_t loads = PSD_MIN(LANES, PSD_LOADS);
+    constexpr uint32_t HELD = PSD_MAX(PSD_LOADS / LANES, 1); /* uses that a lane looks up at once */
     const size_t tile = psd_thread_index() / LANES;
     if (tile >= tiles)
         return;
@@ -38,29 +49,33 @@ static __global__ void __launch_bounds__(PSD_PASS_BLOCK)
         out += port.stride;
         bag_end = __shfl_sync(mask, ends, ++bag, LANES);
     };
-    for (uint32_t first = begin; first < end; first += LANES) {
-        uint32_t leader = first + lane < end ? plan.leaders[first + lane] : plan.shape.keys;
-        uint32_t places = leader == plan.shape.keys ? PSD_NO_PLACE : plan.places[leader];
-        if (existing_only && places != PSD_NO_PLACE &&
-            !(psd_row_tail_of(pass.layout, psd_pass_row(pass, places))->flags & PSD_ROW_EXISTS))
-            places = PSD_NO_PLACE;
-        float scales =
-            !PLAIN && plan.scales && places != PSD_NO_PLACE ? plan.scales[first + lane] : 1;
-        for (uint32_t nth = 0; nth < PSD_MIN(LANES, end - first); nth += loads) {
-            psd_quad rows[loads];
+    for (uint32_t first = begin; first < end; first += HELD * LANES) {
+        uint32_t places[HELD];
+        float scales[HELD];
 #pragma unroll
-            for (uint32_t i = 0; i < loads; i++) {
-                uint32_t place = __shfl_sync(mask, places, nth + i, LANES);
+        for (uint32_t i = 0; i < HELD; i++) {
+            const uint32_t use = first + i * LANES + lane;
+            places[i] =
+                place_of(pass, use < end ? plan.leaders[use] : plan.shape.keys, existing_only);
+            scales[i] = !PLAIN && plan.scales && places[i] != PSD_NO_PLACE ? plan.scales[use] : 1;
+        }
+        for (uint32_t nth = 0; nth < PSD_MIN(LANES, end - first); nth += PSD_LOADS) {
+            psd_quad rows[PSD_LOADS];
+#pragma unroll
+            for (uint32_t i = 0; i < PSD_LOADS; i++) {
+                uint32_t place = __shfl_sync(mask, places[i / LANES], nth + i, LANES);
                 /* A cached row is padded, so its last columns can always be read as a quad. */
                 rows[i] = psd_quad_load(psd_pass_row(pass, place), column,
                                         place == PSD_NO_PLACE ? 0 : pass.width, true);
             }
 #pragma unroll
-            for (uint32_t i = 0; i < loads; i++) {
+            for (uint32_t i = 0; i < PSD_LOADS; i++) {
                 const uint32_t use = first + nth + i;
                 while (use >= bag_end && use < end)
                     finish_bag();
-                sum.add(PLAIN ? rows[i] : rows[i].times(__shfl_sync(mask, scales, nth + i, LANES)));
+                sum.add(PLAIN
+                            ? rows[i]
+                            : rows[i].times(__shfl_sync(mask, scales[i / LANES], nth + i, LANES)));
             }
         }
     }
