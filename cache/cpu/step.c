@@ -4,6 +4,10 @@
  * short, and lets those ask for memory well ahead. */
 #include "cache/cpu/group.h"
 
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
+
 #define TASKS_PER_THREAD 6
 #define LEAST_TASK_FLOATS 32768
 #define TERM_BYTES_AHEAD 16384 /* most terms are repeats, so this is further than for rows */
@@ -12,6 +16,7 @@
 #define WINDOW 1024
 #define MOST_AT_ONCE 4
 #define ZERO_TERM (WINDOW + MOST_AHEAD + MOST_AT_ONCE)
+#define STREAM_BYTES ((size_t)64 << 20) /* an output this large would not stay in the caches */
 #define LANES 8
 #define MOST_VECTORS 8
 
@@ -225,6 +230,31 @@ static void run_tasks(psd_backend *backend, size_t rows, psd_loop_body *body, jo
     psd_pool_run(pool, rows, PSD_MAX(share, least), body, j);
 }
 
+/* Pools bags of one port past the caches, which saves reading the lines that it overwrites. Returns
+ * the bag after those that it took: none, unless the rows are whole lines of a large output. */
+PSD_INLINE uint32_t stream_bags(const job *j, window *w, psd_port port, uint32_t first,
+                                psd_run bags, form f)
+{
+#ifdef __SSE__
+    const size_t bytes = f.width * sizeof(float);
+    if (f.fixed || j->plan.head->bag_count * bytes < STREAM_BYTES ||
+        ((uintptr_t)port.data | port.stride * sizeof(float) | bytes) % PSD_CACHE_LINE)
+        return bags.begin;
+    const uint32_t *starts = j->plan.bag_starts;
+    float sum[PSD_MAX_WIDTH] __attribute__((aligned(PSD_CACHE_LINE)));
+    for (; bags.begin < bags.end; bags.begin++) {
+        sum_terms(j, w, (psd_run){starts[bags.begin], starts[bags.begin + 1]}, f, sum);
+        float *out = port_row(&port, bags.begin - first);
+        for (size_t column = 0; column < f.width; column += sizeof(__m128) / sizeof(float))
+            _mm_stream_ps(out + column, _mm_load_ps(sum + column));
+    }
+    _mm_sfence();
+#else
+    (void)j, (void)w, (void)port, (void)first, (void)f;
+#endif
+    return bags.begin;
+}
+
 PSD_INLINE void pool_loop(const job j, size_t begin, size_t end, form f)
 {
     const uint32_t *starts = j.plan.bag_starts;
@@ -238,7 +268,7 @@ PSD_INLINE void pool_loop(const job j, size_t begin, size_t end, form f)
         const psd_port port = j.ports[s];
         const uint32_t first = j.plan.slots[s].first_bag;
         const uint32_t stop = PSD_MIN(last, j.plan.slots[s + 1].first_bag);
-        for (; bag < stop; bag++) {
+        for (bag = stream_bags(&j, &w, port, first, (psd_run){bag, stop}, f); bag < stop; bag++) {
             psd_prefetch_bytes(port_row(&port, PSD_MIN(bag + j.rows_ahead, stop - 1) - first),
                                f.width * sizeof(float));
             sum_terms(&j, &w, (psd_run){starts[bag], starts[bag + 1]}, f,

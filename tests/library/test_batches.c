@@ -208,6 +208,29 @@ TEST(a_large_ragged_batch_is_exact_however_it_is_cut)
     }
 }
 
+/* The CPU writes such an output past its caches, where the rows are whole cache lines. */
+TEST(a_very_large_output_is_written_in_full_at_any_alignment)
+{
+    enum { KEYS = 7, WIDTH = 1024, BAGS = 8200, STRIDE = WIDTH + 16, FLOATS = BAGS * STRIDE };
+    psd_client *client = OPEN_CLIENT();
+    test_table table = open_table(client, "t", counter_spec(WIDTH));
+    const float *rows = random_floats(KEYS * WIDTH, 1);
+    OK(psd_set(table.handle, key_range(0, KEYS), KEYS, rows, NULL));
+    uint64_t *keys = NEW(uint64_t, BAGS);
+    for (size_t bag = 0; bag < BAGS; bag++)
+        keys[bag] = bag % KEYS;
+    const psd_slot slot = {.keys = to_device(client, keys, BAGS * sizeof *keys), .count = BAGS};
+    float *memory = device_memory(client, 2 * FLOATS * sizeof(float));
+    const psd_matrix outputs[] = {{memory, STRIDE}, {memory + FLOATS + 1, STRIDE}};
+    OK(psd_pull(table.handle, prefetch(table, batch_of((psd_slot[]){slot, slot}, 2)), outputs,
+                NULL));
+    const float *pulled = to_host(client, memory, 2 * FLOATS * sizeof(float));
+    for (size_t s = 0; s < 2; s++)
+        for (size_t bag = 0; bag < BAGS; bag++)
+            SAME_FLOATS(pulled + (outputs[s].data - memory) + bag * STRIDE,
+                        rows + bag % KEYS * WIDTH, WIDTH);
+}
+
 TEST(a_batch_may_have_the_most_slots)
 {
     enum { SLOTS = PSD_MAX_SLOTS };
