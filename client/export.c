@@ -162,7 +162,7 @@ int psd_admin_verify_folder(const char *folder, int (*visit)(void *, const psd_c
 {
     journey j = {0};
     int rc = open_folder(&j, folder);
-    if (rc == 0 && (rc = psd_image_verify(j.image, &(uint64_t){0})) == 0 && visit) {
+    if (rc == 0 && (rc = psd_image_verify(j.image, false, &(uint64_t){0})) == 0 && visit) {
         char id[PSD_ID_BYTES];
         PsdCheckpointEntry entry = psd_commit_entry(j.commit);
         psd_checkpoint_info info = psd_checkpoint_info_of(&entry, id);

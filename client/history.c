@@ -60,14 +60,16 @@ static int visit_list(PsdReply *list, int (*visit)(void *, const psd_checkpoint_
     return rc;
 }
 
-/* Also gives the checkpoint's id, so that the one verified is the one then used. */
-static int verify(psd_cluster *cluster, const char *name, char id[PSD_ID_BYTES], uint64_t *bytes)
+/* A caller that will restore the checkpoint gets its id, so that it restores the one verified. */
+static int verify(psd_cluster *cluster, const char *name, char *id, uint64_t *bytes)
 {
     PSD_TRY(psd_lookup(cluster, name));
     PsdReply *found = psd_take_reply(cluster->control);
     PsdRequest request = PSD_REQUEST__INIT;
     request.commit = found->commit;
-    psd_id_format(found->commit->id, id);
+    request.will_load = id != NULL;
+    if (id)
+        psd_id_format(found->commit->id, id);
     int rc = psd_call_all(cluster->control, PSD_OP__VERIFY, &request);
     psd_message_free(found);
     *bytes = 0;
@@ -163,8 +165,7 @@ int psd_admin_checkpoints(psd_admin *admin, int (*visit)(void *, const psd_check
 
 int psd_admin_verify(psd_admin *admin, const char *checkpoint, uint64_t *bytes)
 {
-    char id[PSD_ID_BYTES];
-    return verify(&admin->cluster, checkpoint, id, bytes ? bytes : &(uint64_t){0});
+    return verify(&admin->cluster, checkpoint, NULL, bytes ? bytes : &(uint64_t){0});
 }
 
 int psd_admin_restore(psd_admin *admin, const char *checkpoint)

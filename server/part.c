@@ -1,5 +1,6 @@
 #include "server/part.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -356,10 +357,11 @@ static int compare_offsets(const void *left, const void *right)
 }
 
 /* In the order of the file, so that the system reads ahead. */
-static int verify_file(const psd_image *image, const part_file *file, psd_buffer *entries,
-                       uint64_t *bytes)
+static int verify_file(const psd_image *image, const part_file *file, bool will_load,
+                       psd_buffer *entries, uint64_t *bytes)
 {
     psd_buffer sections = {0};
+    uint64_t forgotten = 0;
     int rc = psd_buffer_append(&sections, file->sections, file->count * sizeof(psd_section));
     if (sections.size)
         qsort(sections.data, file->count, sizeof(psd_section), compare_offsets);
@@ -369,17 +371,21 @@ static int verify_file(const psd_image *image, const part_file *file, psd_buffer
             rc = read_section(file, s, "verifying", entries);
             *bytes += entries->size;
         }
+        if (!will_load && s->offset > forgotten + SECTION_BYTES) {
+            forgotten = s->offset;
+            (void)posix_fadvise(file->file.fd, 0, (off_t)forgotten, POSIX_FADV_DONTNEED);
+        }
     }
     psd_buffer_free(&sections);
     return rc;
 }
 
-int psd_image_verify(const psd_image *image, uint64_t *bytes)
+int psd_image_verify(const psd_image *image, bool will_load, uint64_t *bytes)
 {
     psd_buffer entries = {0};
     int rc = 0;
     for (size_t i = 0; i < image->count && rc == 0; i++)
-        rc = verify_file(image, &image->files[i], &entries, bytes);
+        rc = verify_file(image, &image->files[i], will_load, &entries, bytes);
     psd_buffer_free(&entries);
     return rc;
 }

@@ -77,8 +77,9 @@ int psd_image_read(const psd_image *image, const PsdTable *table, uint32_t parti
                    const char *activity, psd_entry_visitor *visit, void *context);
 psd_tally psd_image_tally(const psd_image *image, const PsdTable *table, uint32_t partition);
 
-/* Reads back every section of its partitions. */
-int psd_image_verify(const psd_image *image, uint64_t *bytes);
+/* Reads back every section of its partitions. Unless a load will follow, the page cache is reused
+ * on the way, which is quicker than filling it. */
+int psd_image_verify(const psd_image *image, bool will_load, uint64_t *bytes);
 
 typedef struct psd_chain_shape {
     size_t depth;

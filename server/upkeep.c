@@ -259,7 +259,7 @@ int psd_serve_verify(psd_call *call)
     PSD_TRY(psd_check_share(call->server, request));
     PSD_TRY(
         psd_image_open_safely(call->server, request->commit, request->first, request->end, &image));
-    int rc = psd_image_verify(image, &call->reply.bytes);
+    int rc = psd_image_verify(image, request->will_load, &call->reply.bytes);
     psd_image_close(image);
     return rc;
 }

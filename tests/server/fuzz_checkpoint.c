@@ -39,7 +39,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         psd_image *image = NULL;
         int rc = psd_image_open(&folder, archive.commits[i], 0, PSD_PARTITIONS, &image);
         if (rc == 0 && (rc = read_rows(image, archive.commits[i])) == 0)
-            rc = psd_image_verify(image, &(uint64_t){0});
+            rc = psd_image_verify(image, false, &(uint64_t){0});
         if (rc != 0 && rc != PSD_ECORRUPT)
             abort();
         psd_image_close(image);
