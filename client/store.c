@@ -7,13 +7,13 @@
 
 #include "client/client.h"
 #include "core/hash.h"
+#include "server/order.h"
 
 /* Of records, each way. It stays in a core's cache at both ends. */
 #define FRAME_BYTES (128U << 10)
 #define AHEAD 8
 #define HANDS 8 /* parts of a list that are dealt to the lanes at once */
 #define LEAST_HAND 2048
-#define STRIPE_RUN 8 /* partitions that share a lock on the server, and so share a lane */
 
 typedef struct share {
     const psd_row_list *list;
@@ -204,7 +204,7 @@ int psd_store_open(psd_client *client, uint32_t threads)
     client->lanes_each = psd_div_up(threads, cluster->count);
     for (uint32_t partition = 0; partition < PSD_PARTITIONS; partition++) {
         size_t server = psd_partition_server(partition, (uint32_t)cluster->count);
-        size_t turn = partition / PSD_MAX(STRIPE_RUN, client->ranks) % client->lanes_each;
+        size_t turn = partition / PSD_MAX(PSD_STRIPE_RUN, client->ranks) % client->lanes_each;
         bool own = psd_partition_rank(partition, client->ranks) == client->rank;
         client->lane_of[partition] =
             own ? (uint32_t)(server * client->lanes_each + turn) : UINT32_MAX;
