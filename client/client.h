@@ -30,6 +30,7 @@ struct psd_table {
     psd_cache_table
         *cache; /* NULL once the table is gone; the handle stays until the client ends */
     uint64_t id;
+    psd_layout layout; /* unlike the spec, these two never change, so any thread may read them */
     uint32_t row_bytes;
     char name[PSD_MAX_NAME + 1];
     psd_table_spec spec;

@@ -155,7 +155,7 @@ int psd_scan_entries(psd_scan *scan, const uint8_t **entries, size_t *count)
 
 static int unpack(psd_scan *scan, const uint8_t *entry, size_t count, psd_changes *changes)
 {
-    psd_layout layout = psd_layout_of(scan->table->spec.optimizer.kind, scan->table->spec.width);
+    psd_layout layout = scan->table->layout;
     size_t weight_bytes = layout.width * sizeof(float);
     size_t state_bytes = layout.state_width * sizeof(float);
     PSD_TRY(psd_buffer_reset(&scan->keys, count * sizeof(uint64_t)));

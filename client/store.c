@@ -49,9 +49,7 @@ static int build_frame(psd_errand *errand, psd_channel *channel, size_t index)
     size_t row_bytes = job->table->row_bytes;
     share writes = slice(job->writes, index);
     share fetches = slice(job->fetches, index);
-    size_t sent_bytes = job->how->table
-                            ? psd_written_bytes(job->how->merge, psd_table_layout(job->how->table))
-                            : row_bytes;
+    size_t sent_bytes = psd_written_bytes(job->how->merge, job->table->layout);
     PSD_TRY(psd_buffer_reset(&channel->body, writes.count * (PSD_KEY_BYTES + sent_bytes) +
                                                  fetches.count * PSD_KEY_BYTES));
     uint8_t *out = channel->body.data;
@@ -83,9 +81,7 @@ static int take_frame(psd_errand *errand, psd_channel *channel)
 {
     const lane_job *job = (const lane_job *)errand;
     size_t row_bytes = job->table->row_bytes;
-    const psd_table_spec *spec = &job->table->spec;
-    size_t sent_bytes =
-        psd_fetched_bytes(job->how, psd_layout_of(spec->optimizer.kind, spec->width));
+    size_t sent_bytes = psd_fetched_bytes(job->how, job->table->layout);
     share fetches = slice(job->fetches, errand->done);
     const uint8_t *marks = channel->frame.payload;
     size_t at = psd_round_up(fetches.count, 8);

@@ -32,10 +32,10 @@ static float rate_of(const psd_rule *rule, const float *state, uint32_t column)
         return column == PSD_CTR_SCALAR ? psd_ctr_rate(&rule->scalar, state[PSD_CTR_SCALAR_G2SUM])
                                         : psd_ctr_rate(&rule->vector, state[PSD_CTR_VECTOR_G2SUM]);
     case PSD_ROWWISE_ADAGRAD:
-        return rule->rate / (sqrtf(state[0]) + rule->epsilon);
+        return rule->rate / psd_rule_damping(rule, state[0]);
     default:
         column += rule->kind == PSD_ADAM ? rule->width : 0;
-        return rule->rate / (sqrtf(state[column]) + rule->epsilon);
+        return rule->rate / psd_rule_damping(rule, state[column]);
     }
 }
 

@@ -127,7 +127,8 @@ static int new_handle(psd_client *client, const PsdTable *record, psd_sharing sh
                          .constants_lock = PTHREAD_MUTEX_INITIALIZER, .sharing = sharing};
     int rc = psd_table_adopt(table, record);
     if (rc == 0) {
-        table->row_bytes = psd_row_bytes(psd_table_layout(record));
+        table->layout = psd_table_layout(record);
+        table->row_bytes = psd_row_bytes(table->layout);
         rc = psd_cache_table_open(client->cache, &table->spec, psd_share_store(table),
                                   &table->cache);
     }

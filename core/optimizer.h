@@ -95,6 +95,12 @@ PSD_INLINE float psd_rule_square(psd_optimizer_kind kind, uint32_t column, float
     return kind == PSD_CTR && column < PSD_CTR_VECTOR ? 0 : gradient * gradient;
 }
 
+/* What Adagrad and Adam divide by. */
+PSD_INLINE float psd_rule_damping(const psd_rule *rule, float squares)
+{
+    return sqrtf(squares) + rule->epsilon;
+}
+
 PSD_INLINE float psd_ctr_score(float nonclick_weight, float click_weight, float show, float click)
 {
     return nonclick_weight * (show - click) + click_weight * click;
@@ -178,7 +184,7 @@ PSD_INLINE bool psd_visit_decide(psd_optimizer_kind kind, const psd_rule *rule,
     visit->rate = rule->rate;
     if (visit->learns && kind == PSD_ROWWISE_ADAGRAD) {
         visit->accumulator += sums->squares / (float)rule->width;
-        visit->rate /= sqrtf(visit->accumulator) + rule->epsilon;
+        visit->rate /= psd_rule_damping(rule, visit->accumulator);
     }
     return !(visit->learns && kind == PSD_CTR) || psd_ctr_decide(rule, sums, visit);
 }
@@ -217,11 +223,11 @@ PSD_INLINE void psd_visit_element(psd_optimizer_kind kind, const psd_rule *rule,
     float direction = gradient;
     if (kind == PSD_ADAGRAD) {
         *first += gradient * gradient;
-        direction = gradient / (sqrtf(*first) + rule->epsilon);
+        direction = gradient / psd_rule_damping(rule, *first);
     } else if (kind == PSD_ADAM) {
         *first += rule->gain1 * (gradient - *first);
         *second += rule->gain2 * (gradient * gradient - *second);
-        direction = *first / (sqrtf(*second) + rule->epsilon);
+        direction = *first / psd_rule_damping(rule, *second);
     }
     *weight -= visit->rate * direction;
 }
