@@ -101,7 +101,7 @@ static int check_sequence(const psd_call *call)
 
 static bool rescue_buffer_full(const psd_memory *memory)
 {
-    return memory->rescued > PSD_MAX(memory->used / 20, 256U << 10);
+    return memory->rescued > PSD_MAX(memory->used / 32, 256U << 10);
 }
 
 static int write_entries(psd_call *call, psd_rowset *set)

@@ -12,6 +12,9 @@
 #define FULL_AT_DEPTH 32 /* should merging never get to finish */
 #define MAX_THREADS 4    /* enough for a fast disk; the other cores go on serving */
 
+/* Each thread beyond two needs this much in rows, so that its buffers add 1% to the memory. */
+#define BYTES_PER_THREAD ((uint64_t)1 << 30)
+
 typedef struct save {
     psd_job *job;
     PsdCommit *image; /* what the job's image becomes */
@@ -43,11 +46,12 @@ static int write_run(void *context, size_t table, uint32_t first, uint32_t end)
 static int write_part(save *s, PsdPart *part)
 {
     psd_server *server = s->job->server;
+    const uint32_t threads = PSD_MIN(2 + server->memory.used / BYTES_PER_THREAD, MAX_THREADS);
     int rc = psd_part_begin(&s->writer, &server->checkpoints, part, s->full ? NULL : &s->parent);
     if (rc == 0)
         rc = psd_runs_visit(&(psd_runs){write_run, s, s->image->n_tables, part->first, part->end,
                                         s->full ? s->all_bytes : s->changed_bytes,
-                                        PSD_MIN(server->options.threads, MAX_THREADS)});
+                                        PSD_MIN(server->options.threads, threads)});
     /* What a failure left is given up, so that the rowsets can be cut again. */
     for (size_t i = 0; i < s->image->n_tables; i++) {
         for (uint32_t partition = part->first; rc < 0 && partition < part->end; partition++)
