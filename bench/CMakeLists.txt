@@ -1,4 +1,3 @@
-include(${PROJECT_SOURCE_DIR}/tests/support/support.cmake)
 pkg_check_modules(bench_libraries REQUIRED IMPORTED_TARGET hiredis jansson)
 
 add_library(psd_bench STATIC check.c checkpoint.c common.c features.c machine.c measure.c server.c

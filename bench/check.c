@@ -1,6 +1,6 @@
 #include "bench/check.h"
 
-#include "tests/support/formulas.h"
+#include "support/formulas.h"
 
 /* The first term covers the random start of a CTR vector, which the reference lacks. */
 static bool close_to(double value, double wanted, double size)

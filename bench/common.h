@@ -11,9 +11,9 @@
 #include <string.h>
 
 #include "psd.h"
-#include "tests/support/process.h"
-#include "tests/support/random.h"
-#include "tests/support/stream.h"
+#include "support/process.h"
+#include "support/random.h"
+#include "support/stream.h"
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define MIB ((uint64_t)1 << 20)

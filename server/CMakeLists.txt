@@ -7,4 +7,4 @@ target_link_libraries(psd_server_objects PUBLIC psd_proto)
 add_library(psd_server STATIC)
 target_link_libraries(psd_server PUBLIC psd_server_objects psd_proto psd_core)
 
-psd_add_folders(daemon)
+add_subdirectory(daemon)

@@ -11,4 +11,6 @@ function(psd_add_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 300 LABELS "${arg_LABELS}")
 endfunction()
 
-psd_add_folders(support core cache library server daemon cli train bench fuzz)
+foreach(folder core cache library server daemon cli train bench)
+  add_subdirectory(${folder})
+endforeach()

@@ -15,7 +15,7 @@
 #include "core/row.h"
 #include "core/spec.h"
 #include "cuda/backend.h"
-#include "tests/support/random.h"
+#include "support/random.h"
 
 #define KEYS 20000
 #define MOST_USES 1500

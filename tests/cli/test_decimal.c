@@ -11,7 +11,7 @@
 #include <stdlib.h>
 
 #include "cli/decimal.h"
-#include "tests/support/random.h"
+#include "support/random.h"
 
 enum { INFINITY_BITS = 0x7f800000 };
 

@@ -13,7 +13,7 @@
 #include "core/initial.h"
 #include "core/pool.h"
 #include "core/tags.h"
-#include "tests/support/random.h"
+#include "support/random.h"
 
 #define KEYS 1000
 #define DRAWS 200000

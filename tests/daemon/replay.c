@@ -2,8 +2,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "support/random.h"
 #include "tests/daemon/fuzz.h"
-#include "tests/support/random.h"
 
 enum { MAX_SEED_BYTES = 4096, ROUNDS = 40 };
 

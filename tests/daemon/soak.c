@@ -19,7 +19,7 @@
 
 #include "core/hash.h"
 #include "proto/message.h"
-#include "tests/support/process.h"
+#include "support/process.h"
 
 enum { SERVERS = 3, JOBS = 2, KEYS = 50000, BATCH = 512, WIDTH = 16, STEPS_PER_CHECKPOINT = 10 };
 enum { SOLO, FIRST_RANK, SECOND_RANK, READER, CLIENTS };

@@ -18,9 +18,9 @@
 #include <cmocka.h>
 
 #include "psd.h"
-#include "tests/support/process.h"
-#include "tests/support/random.h"
-#include "tests/support/stream.h"
+#include "support/process.h"
+#include "support/random.h"
+#include "support/stream.h"
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define KIB ((uint64_t)1 << 10)

@@ -3,8 +3,8 @@
 #ifndef PSD_TESTS_LIBRARY_MODEL_H
 #define PSD_TESTS_LIBRARY_MODEL_H
 
+#include "support/formulas.h"
 #include "tests/library/harness.h"
-#include "tests/support/formulas.h"
 
 typedef struct model {
     psd_table_spec spec;

@@ -4,7 +4,7 @@
 #define PSD_TESTS_SERVER_BARE_H
 
 #include "server/request.h"
-#include "tests/support/process.h"
+#include "support/process.h"
 
 /* A new cluster of one, whose ids do not depend on the time. */
 typedef struct bare_server {

@@ -12,7 +12,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "tests/support/process.h"
+#include "support/process.h"
 
 #define MAX_FILES 256
 #define MAX_NAMES 64

@@ -11,7 +11,7 @@
 #include <cmocka.h>
 
 #include "client/admin.h"
-#include "tests/support/process.h"
+#include "support/process.h"
 
 #define MAX_NODES 8
 #define WIDTH 4

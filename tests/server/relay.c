@@ -8,7 +8,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "tests/support/random.h"
+#include "support/random.h"
 
 struct relay {
     struct sockaddr_un server;

@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "core/hash.h"
+#include "support/random.h"
 #include "tests/server/harness.h"
-#include "tests/support/random.h"
 
 typedef struct listed {
     size_t count, named, damaged;

@@ -1,7 +1,7 @@
 /* A table's memory, at the sizes where its blocks and its indexes change form. */
 #include "server/heap.h"
+#include "support/random.h"
 #include "tests/server/harness.h"
-#include "tests/support/random.h"
 
 static void records_keep_their_places_as_blocks_double(void **state)
 {

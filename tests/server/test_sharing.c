@@ -8,8 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "support/random.h"
 #include "tests/server/relay.h"
-#include "tests/support/random.h"
 
 #define TRAINERS 4
 #define KEYS 200

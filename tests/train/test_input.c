@@ -12,8 +12,8 @@
 
 #include "examples/psd-train/feed.h"
 #include "fuzz_input.h"
-#include "tests/support/process.h"
-#include "tests/support/random.h"
+#include "support/process.h"
+#include "support/random.h"
 
 static support_path folder, path;
 static const format csv = {.kind = FORMAT_CSV}, criteo = {.kind = FORMAT_CRITEO},

@@ -17,8 +17,8 @@
 
 #include <cmocka.h>
 
-#include "tests/support/process.h"
-#include "tests/support/random.h"
+#include "support/process.h"
+#include "support/random.h"
 
 #define EXAMPLES 3000
 #define STEPS_PER_PASS 47

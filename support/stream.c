@@ -1,10 +1,10 @@
-#include "tests/support/stream.h"
+#include "support/stream.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "tests/support/process.h"
+#include "support/process.h"
 
 #ifdef SUPPORT_CUDA
 #include <cuda_runtime_api.h>

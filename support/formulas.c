@@ -1,4 +1,4 @@
-#include "tests/support/formulas.h"
+#include "support/formulas.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
 /* formulas.h: the optimizers in plain float64, from their definitions.
  * They share no code with the product, which is checked against them. */
-#ifndef PSD_TESTS_SUPPORT_FORMULAS_H
-#define PSD_TESTS_SUPPORT_FORMULAS_H
+#ifndef PSD_SUPPORT_FORMULAS_H
+#define PSD_SUPPORT_FORMULAS_H
 
 #include "psd.h"
 

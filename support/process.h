@@ -2,8 +2,8 @@
  *
  * psd-bench uses this too, so it knows no test framework: a call that fails says why on stderr,
  * and returns false or -1. A child is killed when the thread that started it ends. */
-#ifndef PSD_TESTS_SUPPORT_PROCESS_H
-#define PSD_TESTS_SUPPORT_PROCESS_H
+#ifndef PSD_SUPPORT_PROCESS_H
+#define PSD_SUPPORT_PROCESS_H
 
 #include <stdbool.h>
 #include <stdint.h>

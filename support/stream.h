@@ -2,8 +2,8 @@
  *
  * psd.h has no call that makes a stream or that leaves a copy running, so this uses the CUDA
  * runtime. A CUDA error is printed, and aborts. */
-#ifndef PSD_TESTS_SUPPORT_STREAM_H
-#define PSD_TESTS_SUPPORT_STREAM_H
+#ifndef PSD_SUPPORT_STREAM_H
+#define PSD_SUPPORT_STREAM_H
 
 #include "psd.h"
 

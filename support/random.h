@@ -1,6 +1,6 @@
 /* random.h: seeded random numbers (splitmix64) for tests and benchmarks. */
-#ifndef PSD_TESTS_SUPPORT_RANDOM_H
-#define PSD_TESTS_SUPPORT_RANDOM_H
+#ifndef PSD_SUPPORT_RANDOM_H
+#define PSD_SUPPORT_RANDOM_H
 
 #include <stdbool.h>
 #include <stdint.h>

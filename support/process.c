@@ -1,4 +1,4 @@
-#include "tests/support/process.h"
+#include "support/process.h"
 
 #include <arpa/inet.h>
 #include <fcntl.h>
