@@ -13,8 +13,7 @@ typedef struct job {
     float *weights, *state; /* only read by a set */
     bool *found;
     uint32_t step;
-    uint32_t refusals; /* added atomically */
-    size_t first;      /* of the keys in the shuttle */
+    size_t first; /* of the keys in the shuttle */
     psd_shuttle *shuttle;
 } job;
 
@@ -189,29 +188,12 @@ int psd_cache_get(psd_cache_table *table, const uint64_t *keys, size_t count, fl
     return run(&j, get_some);
 }
 
-static int check_rows(const job *j, size_t begin, size_t end)
-{
-    const psd_table_spec *spec = &j->table->spec;
-    const psd_layout layout = psd_layout_of(spec->optimizer.kind, spec->width);
-    psd_rows rows = {end - begin, j->keys + begin, j->weights + begin * layout.width,
-                     j->state ? j->state + begin * layout.state_width : NULL};
-    return psd_rows_check(spec, &rows);
-}
-
-static void count_refusals(void *context, size_t begin, size_t end)
-{
-    job *j = context;
-    if (check_rows(j, begin, end) < 0)
-        psd_atomic_add(&j->refusals, 1);
-}
-
 int psd_cache_set(psd_cache_table *table, const uint64_t *keys, size_t count, const float *weights,
                   const float *state, uint64_t step)
 {
     PSD_TRY(check_arrays(keys, count, weights));
+    PSD_TRY(
+        psd_rows_check(table->cache->pool, &table->spec, &(psd_rows){count, keys, weights, state}));
     job j = {table, keys, count, (float *)weights, (float *)state, .step = (uint32_t)step};
-    psd_pool_run(table->cache->pool, count, GRAIN, count_refusals, &j);
-    if (j.refusals) /* the message must be this thread's */
-        return check_rows(&j, 0, count);
     return run(&j, set_some);
 }

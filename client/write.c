@@ -39,34 +39,16 @@ typedef struct composing {
     const psd_rows *rows;
     uint32_t step;
     const uint32_t *unseen;
-    atomic_bool faulty;
     size_t first; /* the row that `entries` starts with */
     psd_buffer entries;
 } composing;
-
-static psd_rows rows_from(const composing *c, size_t first, size_t count)
-{
-    const psd_table_spec *spec = &c->table->spec;
-    const psd_rows *all = c->rows;
-    size_t state_width = psd_layout_of(spec->optimizer.kind, spec->width).state_width;
-    return (psd_rows){count, all->keys + first, all->weights + first * spec->width,
-                      all->state ? all->state + first * state_width : NULL};
-}
-
-static void check(void *context, size_t begin, size_t end)
-{
-    composing *c = context;
-    psd_rows rows = rows_from(c, begin, end - begin);
-    if (psd_rows_check(&c->table->spec, &rows) < 0)
-        c->faulty = true;
-}
 
 static void compose(void *context, size_t begin, size_t end)
 {
     const composing *c = context;
     for (size_t i = begin; i < end; i++) {
         uint8_t *entry = c->entries.data + i * (PSD_KEY_BYTES + c->table->row_bytes);
-        psd_rows row = rows_from(c, c->first + i, 1);
+        psd_rows row = psd_rows_slice(&c->table->spec, c->rows, c->first + i, 1);
         memcpy(entry, row.keys, PSD_KEY_BYTES);
         psd_row_compose(&c->table->spec, row.weights, row.state,
                         c->step - (c->unseen ? c->unseen[c->first + i] : 0),
@@ -80,9 +62,9 @@ int psd_store_aged_rows(psd_table *table, const psd_rows *rows, PsdMerge merge, 
     const size_t stride = PSD_KEY_BYTES + table->row_bytes;
     if (rows->count && (!rows->keys || !rows->weights))
         return psd_fail(PSD_EINVAL, "keys or weights is NULL");
+    PSD_TRY(psd_rows_check(table->client->pool, &table->spec, rows));
     composing c = {table, rows, (uint32_t)step, .unseen = unseen};
-    psd_pool_run(table->client->pool, rows->count, GRAIN_BYTES / stride, check, &c);
-    int rc = c.faulty ? psd_rows_check(&table->spec, rows) : 0; /* for the first fault's message */
+    int rc = 0;
     for (size_t count; rc == 0 && c.first < rows->count; c.first += count) {
         count = PSD_MIN(rows->count - c.first, COMPOSED_BYTES / stride);
         if ((rc = psd_buffer_reset(&c.entries, count * stride)) == 0) {

@@ -7,6 +7,8 @@
 #include "core/error.h"
 #include "core/row.h"
 
+#define CHECK_GRAIN 512
+
 static bool all_within(const float *values, size_t count, float least)
 {
     int within = 1;
@@ -23,7 +25,15 @@ static uint32_t first_square(const psd_table_spec *spec)
     return spec->optimizer.kind == PSD_ADAM ? spec->width : 0;
 }
 
-int psd_rows_check(const psd_table_spec *spec, const psd_rows *rows)
+psd_rows psd_rows_slice(const psd_table_spec *spec, const psd_rows *rows, size_t first,
+                        size_t count)
+{
+    const psd_layout layout = psd_layout_of(spec->optimizer.kind, spec->width);
+    return (psd_rows){count, rows->keys + first, rows->weights + first * layout.width,
+                      rows->state ? rows->state + first * layout.state_width : NULL};
+}
+
+static int find_fault(const psd_table_spec *spec, const psd_rows *rows)
 {
     const psd_layout layout = psd_layout_of(spec->optimizer.kind, spec->width);
     const uint32_t first = first_square(spec);
@@ -42,6 +52,28 @@ int psd_rows_check(const psd_table_spec *spec, const psd_rows *rows)
             return psd_fail(PSD_EINVAL, "key %" PRIu64 " %s", rows->keys[i], fault);
     }
     return 0;
+}
+
+typedef struct checking {
+    const psd_table_spec *spec;
+    const psd_rows *rows;
+    uint32_t faults; /* added atomically */
+} checking;
+
+static void count_faults(void *context, size_t begin, size_t end)
+{
+    checking *c = context;
+    const psd_rows some = psd_rows_slice(c->spec, c->rows, begin, end - begin);
+    if (find_fault(c->spec, &some) < 0)
+        psd_atomic_add(&c->faults, 1);
+}
+
+int psd_rows_check(psd_pool *pool, const psd_table_spec *spec, const psd_rows *rows)
+{
+    checking c = {spec, rows, 0};
+    psd_pool_run(pool, rows->count, CHECK_GRAIN, count_faults, &c);
+    /* The message must be this thread's, and name the first fault. */
+    return c.faults ? find_fault(spec, rows) : 0;
 }
 
 void psd_row_compose(const psd_table_spec *spec, const float *weights, const float *state,
