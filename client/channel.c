@@ -6,8 +6,9 @@
 
 #define HASTY_MS 1000
 #define RETRY_MS 10
-#define WINDOW                                                                                     \
-    4 /* requests under way. More would only wait in buffers, and leave the CPU's cache. */
+
+/* Requests under way. More would only wait in buffers, and leave the CPU's cache. */
+#define WINDOW 4
 
 typedef struct single {
     psd_errand errand;
