@@ -76,6 +76,15 @@ def test_a_running_job_goes_back_to_any_save(client, device):
         assert fingerprint(model) == prints[6]
 
 
+def test_a_job_with_frozen_rows_goes_back_too(client, device):
+    model, optimizer = start(device, _freeze=True)
+    psd.torch.save(state_of(model, optimizer))
+    before = fingerprint(model)
+    train(model, optimizer, [0])
+    resume(model, optimizer)
+    assert (fingerprint(model), client.last_step) == (before, 0)
+
+
 def test_keep_drops_only_old_numbered_saves_and_names_can_be_reused(client, device):
     model, optimizer = start(device)
     for step in range(1, 5):

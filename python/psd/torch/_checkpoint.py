@@ -166,7 +166,8 @@ def load(
     else:
         chosen = session.on_first_rank(lambda: _find(client, name))
         label = chosen.name or chosen.id
-        changed = torch.tensor(client._changes, device=session.device)
+        stepped = client._step not in (None, chosen.step)  # frozen rows do not change
+        changed = torch.tensor(int(client._changes or stepped), device=session.device)
         if (
             not chosen.latest
             or (session.exchange.gather(changed) if session.exchange else changed).any()
