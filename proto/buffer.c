@@ -1,6 +1,11 @@
 #include "proto/buffer.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* From this size on, faulting in small pages costs more than filling them. */
+#define HUGE_BYTES (32U << 20)
 
 int psd_buffer_reserve(psd_buffer *buffer, size_t more)
 {
@@ -10,6 +15,9 @@ int psd_buffer_reserve(psd_buffer *buffer, size_t more)
     uint8_t *data = realloc(buffer->data, capacity);
     if (!data)
         return psd_fail(PSD_ENOMEM, "no memory for a buffer of %zu bytes", capacity);
+    size_t lead = (uintptr_t)data % (size_t)getpagesize();
+    if (capacity >= HUGE_BYTES)
+        madvise(data - lead, lead + capacity, MADV_HUGEPAGE);
     buffer->data = data;
     buffer->capacity = capacity;
     return 0;
