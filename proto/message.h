@@ -58,20 +58,21 @@ PSD_INLINE psd_layout psd_table_layout(const PsdTable *table)
     return psd_layout_of((psd_optimizer_kind)table->optimizer, table->width);
 }
 
-/* The size of a written record. A gradient has no state. */
-PSD_INLINE uint32_t psd_written_bytes(PsdMerge merge, psd_layout layout)
+/* The size of a record in a frame, which is its start and its tail. */
+PSD_INLINE uint32_t psd_sent_bytes(psd_layout layout, bool weights_only)
 {
-    if (merge == PSD_MERGE__UPDATE || merge == PSD_MERGE__STAGE)
-        layout.state_width = 0;
-    return psd_row_bytes(layout);
+    return psd_row_bytes((psd_layout){layout.width, weights_only ? 0 : layout.state_width});
 }
 
-/* The size of a fetched record. */
+/* A gradient has no state. */
+PSD_INLINE uint32_t psd_written_bytes(PsdMerge merge, psd_layout layout)
+{
+    return psd_sent_bytes(layout, merge == PSD_MERGE__UPDATE || merge == PSD_MERGE__STAGE);
+}
+
 PSD_INLINE uint32_t psd_fetched_bytes(const PsdRequest *request, psd_layout layout)
 {
-    if (request->weights_only)
-        layout.state_width = 0;
-    return psd_row_bytes(layout);
+    return psd_sent_bytes(layout, request->weights_only);
 }
 
 /* NULL if absent. */
