@@ -131,10 +131,9 @@ static int send_differences(void *context, const psd_row_list *writes, const psd
     psd_buffer places = {0};
     int rc = make_room(table, writes, fetches, &places);
     pthread_mutex_lock(&table->constants_lock);
-    batch b = {table, .origin = psd_origin_of(&table->pushed_spec), .rows = writes,
+    batch b = {table, table->layout, psd_origin_of(&table->pushed_spec), writes,
                .places = (uint32_t *)places.data};
     pthread_mutex_unlock(&table->constants_lock);
-    b.layout = psd_layout_of(b.origin.optimizer, b.origin.width);
     if (rc == 0) {
         psd_pool_run(pool, writes->count, GRAIN, subtract, &b);
         psd_row_list differences = {writes->count, writes->keys, b.places,
