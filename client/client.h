@@ -27,8 +27,7 @@ typedef struct psd_sharing {
 struct psd_table {
     psd_table *next;
     psd_client *client;
-    psd_cache_table
-        *cache; /* NULL once the table is gone; the handle stays until the client ends */
+    psd_cache_table *cache; /* NULL once the table is gone; its handle stays */
     uint64_t id;
     psd_layout layout; /* unlike the spec, these two never change, so any thread may read them */
     uint32_t row_bytes;
@@ -182,8 +181,9 @@ int psd_round_news(psd_client *client);
 /* Passes on the reply to a request that changed a job's commit records. Servers prune and merge. */
 int psd_settle(psd_channel *channels, const PsdReply *reply);
 
-/* The reply, with its checked commit, stays in the first control channel, as do the states. */
-int psd_lookup(psd_cluster *cluster, const char *name);
+/* The reply, with its checked commit, stays in the first control channel. All ranks' states are
+ * appended to `states`, unless it is NULL. */
+int psd_lookup(psd_cluster *cluster, const char *name, psd_buffer *states);
 psd_checkpoint_info psd_checkpoint_info_of(const PsdCheckpointEntry *entry, char id[PSD_ID_BYTES]);
 
 /* ---- store.c ---- */

@@ -105,10 +105,7 @@ static int export_to(journey *j, psd_options options, const char *path)
     options.mode = PSD_MODE_READ_ONLY;
     options.device = "cpu";
     PSD_TRY(psd_open(&options, &j->client));
-    psd_cluster *cluster = &j->client->cluster;
-    PSD_TRY(psd_lookup(cluster, j->client->origin_id));
-    PSD_TRY(psd_buffer_append(&j->states, cluster->control->frame.payload,
-                              cluster->control->frame.payload_bytes));
+    PSD_TRY(psd_lookup(&j->client->cluster, j->client->origin_id, &j->states));
     PSD_TRY(psd_folder_open(&j->folder, path, true));
     PSD_TRY(psd_folder_list(&j->folder, refuse_any_file, (void *)path));
     PsdCommit commit = *j->client->origin;

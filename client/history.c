@@ -13,15 +13,19 @@ int psd_settle(psd_channel *channels, const PsdReply *reply)
     return psd_call_all(channels, PSD_OP__SETTLE, &request);
 }
 
-int psd_lookup(psd_cluster *cluster, const char *name)
+int psd_lookup(psd_cluster *cluster, const char *name, psd_buffer *states)
 {
+    const psd_frame *frame = &cluster->control->frame;
     PsdRequest request = PSD_REQUEST__INIT;
     if (name)
         PSD_TRY(psd_name_check("checkpoint", name));
     request.name = (char *)name;
+    request.with_states = states != NULL;
     PSD_TRY(psd_call(cluster->control, PSD_OP__LOOKUP, &request, NULL));
-    return psd_commit_check_whole(cluster->control->reply->commit,
-                                  cluster->control->frame.payload_bytes);
+    if (!states)
+        return psd_commit_check(cluster->control->reply->commit);
+    PSD_TRY(psd_commit_check_whole(cluster->control->reply->commit, frame->payload_bytes));
+    return psd_buffer_append(states, frame->payload, frame->payload_bytes);
 }
 
 psd_checkpoint_info psd_checkpoint_info_of(const PsdCheckpointEntry *entry, char id[PSD_ID_BYTES])
@@ -63,7 +67,7 @@ static int visit_list(PsdReply *list, int (*visit)(void *, const psd_checkpoint_
 /* A caller that will restore the checkpoint gets its id, so that it restores the one verified. */
 static int verify(psd_cluster *cluster, const char *name, char *id, uint64_t *bytes)
 {
-    PSD_TRY(psd_lookup(cluster, name));
+    PSD_TRY(psd_lookup(cluster, name, NULL));
     PsdReply *found = psd_take_reply(cluster->control);
     PsdRequest request = PSD_REQUEST__INIT;
     request.commit = found->commit;
@@ -131,7 +135,7 @@ static int fork_job(psd_cluster *cluster, const char *name, const char *job,
     if (change_count)
         PSD_TRY(psd_require(changes));
     PSD_TRY(psd_cluster_form(cluster));
-    PSD_TRY(psd_lookup(cluster, name));
+    PSD_TRY(psd_lookup(cluster, name, NULL));
     PsdReply *found = psd_take_reply(cluster->control);
     char id[PSD_ID_BYTES];
     psd_id_format(found->commit->id, id);

@@ -59,7 +59,7 @@ static int open_scan(psd_table *table, const char *since, psd_scan **out)
     for (size_t i = 0; i < cluster->count; i++)
         split(scan->lanes + i * each, each, &cluster->control[i]);
     int rc = psd_channels_open(cluster, each, false, NULL, &scan->channels);
-    if (rc == 0 && since && (rc = psd_lookup(cluster, since)) == 0)
+    if (rc == 0 && since && (rc = psd_lookup(cluster, since, NULL)) == 0)
         rc = psd_message_copy(cluster->control->reply->commit, &scan->request.commit);
     if (rc < 0)
         psd_scan_close(scan);

@@ -59,13 +59,20 @@ int psd_reply_settled(psd_call *call, const char *job)
     return 0;
 }
 
-int psd_serve_lookup(psd_call *call)
+/* Finds the checkpoint that the request names, and reads its states into the call's payload. */
+static int read_named(psd_call *call, PsdCommit **commit)
 {
     const PsdRequest *request = call->request;
-    PsdCommit *commit;
-    PSD_TRY(psd_archive_find(&call->server->archive, request->job, request->name, &commit));
-    call->reply.commit = commit;
-    return psd_archive_states(&call->server->archive, commit, call->payload);
+    PSD_TRY(psd_archive_find(&call->server->archive, request->job, request->name, commit));
+    return psd_archive_states(&call->server->archive, *commit, call->payload);
+}
+
+int psd_serve_lookup(psd_call *call)
+{
+    PSD_TRY(read_named(call, &call->reply.commit));
+    if (!call->request->with_states) /* reading them has checked them */
+        call->payload->size = 0;
+    return 0;
 }
 
 int psd_serve_checkpoints(psd_call *call)
@@ -100,17 +107,27 @@ static int check_entitled(const psd_call *call)
     return lease && lease->writer ? 0 : psd_check_role(call->session, PSD_ROLE_ADMIN);
 }
 
-/* Commits a copy of `commit`, with the call's payload as its states, as a job's head. */
+/* Whether it is the job's head, and neither this folder nor the client knows of a later record. */
+static bool stands_already(const psd_call *call, const char *job, uint64_t id)
+{
+    const psd_archive *archive = &call->server->archive;
+    const PsdCommit *head = psd_archive_head(archive, job);
+    return head && head->id == id && call->request->id <= id && !archive->uncertain;
+}
+
+/* Ends the job's run, and makes `commit` its head, with the call's payload as its states. */
 static int put_head(psd_call *call, const char *job, PsdCommit commit)
 {
     psd_server *server = call->server;
     PsdLedger *ledger;
     PSD_TRY(psd_ledger_get(server, job, &ledger));
     PSD_TRY(check_unheld(call, ledger));
-    commit.job = (char *)job;
-    commit.parent = commit.id;
-    commit.id = psd_clock_next(server);
-    PSD_TRY(psd_archive_put(&server->archive, &commit, call->payload));
+    if (!stands_already(call, job, commit.id)) {
+        commit.job = (char *)job;
+        commit.parent = commit.id;
+        commit.id = psd_clock_next(server);
+        PSD_TRY(psd_archive_put(&server->archive, &commit, call->payload));
+    }
     call->payload->size = 0;
     psd_ledger_reset(server, ledger);
     call->reply.epoch = ledger->epoch = psd_clock_next(server);
@@ -121,10 +138,10 @@ static int put_head(psd_call *call, const char *job, PsdCommit commit)
 
 int psd_serve_restore(psd_call *call)
 {
+    PsdCommit *found;
     PSD_TRY(check_entitled(call));
-    PSD_TRY(psd_serve_lookup(call));
-    PsdCommit commit = *call->reply.commit;
-    call->reply.commit = NULL;
+    PSD_TRY(read_named(call, &found));
+    PsdCommit commit = *found;
     commit.name = "";
     return put_head(call, call->request->job, commit);
 }
@@ -133,10 +150,10 @@ int psd_serve_restore(psd_call *call)
 int psd_serve_fork(psd_call *call)
 {
     const PsdCommit *wanted = call->request->commit;
+    PsdCommit *found;
     PSD_TRY(psd_commit_check(wanted));
-    PSD_TRY(psd_serve_lookup(call));
-    PsdCommit commit = *call->reply.commit;
-    call->reply.commit = NULL;
+    PSD_TRY(read_named(call, &found));
+    PsdCommit commit = *found;
     if (psd_archive_head(&call->server->archive, wanted->job))
         return psd_fail(PSD_EEXIST, "there is a job \"%s\" already", wanted->job);
     commit.tables = wanted->tables;

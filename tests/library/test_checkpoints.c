@@ -120,6 +120,18 @@ TEST(no_cached_row_survives_a_restore)
     expect_step(counting_table(OPEN_CLIENT()), 3);
 }
 
+CPU_TEST(going_back_to_the_latest_checkpoint_adds_none)
+{
+    test_table table = counting_table(OPEN_CLIENT());
+    count_step(table, 1);
+    OK(psd_checkpoint(table.client, "one"));
+    count_step(table, 2);
+    OK(psd_flush(table.handle));
+    OK(psd_checkpoint_restore(table.client, NULL));
+    expect_step(table, 1);
+    EQUAL(list_checkpoints(table.client).count, 1);
+}
+
 TEST(abandoning_goes_back_to_the_last_checkpoint)
 {
     const char *server = start_daemons(1, NULL)->address;
