@@ -18,18 +18,18 @@ int psd_table_check(psd_table *table)
     return psd_client_check(table->client);
 }
 
-/* The caller frees the reply. */
-static int read_catalogue(psd_client *client, PsdReply **catalogue)
+/* All tables if `name` is empty. The caller frees the reply. */
+static int read_catalogue(psd_client *client, const char *name, PsdReply **catalogue)
 {
     psd_cluster *cluster = &client->cluster;
     if (!cluster->writer && !cluster->live) {
         PsdReply fixed = PSD_REPLY__INIT;
-        fixed.tables = client->origin->tables;
-        fixed.n_tables = client->origin->n_tables;
+        psd_reply_tables(&fixed, client->origin->tables, client->origin->n_tables, name);
         return psd_message_copy(&fixed, catalogue);
     }
     PsdRequest request = PSD_REQUEST__INIT;
     request.live = cluster->live;
+    request.name = (char *)name;
     PSD_TRY(psd_call(cluster->control, PSD_OP__CATALOGUE, &request, NULL));
     *catalogue = psd_take_reply(cluster->control);
     return 0;
@@ -40,7 +40,7 @@ static int find_record(psd_client *client, const char *name, PsdTable **record)
 {
     PsdReply *catalogue;
     PSD_TRY(psd_name_check("table", name));
-    PSD_TRY(read_catalogue(client, &catalogue));
+    PSD_TRY(read_catalogue(client, name, &catalogue));
     const PsdTable *found = psd_table_by_name(catalogue->tables, catalogue->n_tables, name);
     int rc = found ? psd_message_copy(found, record)
                    : psd_fail(PSD_ENOTFOUND, "job \"%s\" has no table \"%s\"", client->cluster.job,
@@ -393,7 +393,7 @@ int psd_table_count(psd_client *client, uint64_t table, uint64_t *rows, uint64_t
 
 static int survey(psd_client *client, PsdReply **catalogue, psd_buffer *infos)
 {
-    PSD_TRY(read_catalogue(client, catalogue));
+    PSD_TRY(read_catalogue(client, "", catalogue));
     for (size_t i = 0; i < (*catalogue)->n_tables; i++) {
         const PsdTable *record = (*catalogue)->tables[i];
         const psd_table *open = handle_of(client, record->id);

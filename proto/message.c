@@ -216,12 +216,26 @@ PsdTable *psd_table_by_id(PsdTable *const *tables, size_t count, uint64_t id)
     return NULL;
 }
 
+/* `count` if absent. */
+static size_t position_of(PsdTable *const *tables, size_t count, const char *name)
+{
+    size_t at = 0;
+    while (at < count && strcmp(tables[at]->name, name))
+        at++;
+    return at;
+}
+
 PsdTable *psd_table_by_name(PsdTable *const *tables, size_t count, const char *name)
 {
-    for (size_t i = 0; i < count; i++)
-        if (strcmp(tables[i]->name, name) == 0)
-            return tables[i];
-    return NULL;
+    size_t at = position_of(tables, count, name);
+    return at < count ? tables[at] : NULL;
+}
+
+void psd_reply_tables(PsdReply *reply, PsdTable **tables, size_t count, const char *name)
+{
+    size_t at = *name ? position_of(tables, count, name) : 0;
+    reply->tables = at < count ? tables + at : NULL;
+    reply->n_tables = *name ? at < count : count;
 }
 
 int psd_commit_check(const PsdCommit *commit)

@@ -79,6 +79,9 @@ PSD_INLINE uint32_t psd_fetched_bytes(const PsdRequest *request, psd_layout layo
 PsdTable *psd_table_by_id(PsdTable *const *tables, size_t count, uint64_t id);
 PsdTable *psd_table_by_name(PsdTable *const *tables, size_t count, const char *name);
 
+/* Lends a reply the tables, or just the one with `name` unless that is empty. */
+void psd_reply_tables(PsdReply *reply, PsdTable **tables, size_t count, const char *name);
+
 /* Checks the names, the tables, and that the parts follow each other. */
 int psd_commit_check(const PsdCommit *commit);
 

@@ -3,16 +3,17 @@
 
 int psd_serve_catalogue(psd_call *call)
 {
-    PsdLedger *ledger = psd_ledger_find(call->server, call->request->job);
+    const PsdRequest *request = call->request;
+    PsdLedger *ledger = psd_ledger_find(call->server, request->job);
     PsdLease *lease;
-    PsdReply *reply = &call->reply;
-    if (call->request->live) {
-        reply->tables = ledger ? psd_ledger_tables(call->server, ledger, &reply->n_tables) : NULL;
+    if (!request->live)
+        PSD_TRY(psd_lease_of(call, &ledger, &lease));
+    if (!ledger)
         return 0;
-    }
-    PSD_TRY(psd_lease_of(call, &ledger, &lease));
-    reply->tables = ledger->tables;
-    reply->n_tables = ledger->n_tables;
+    size_t count = ledger->n_tables;
+    PsdTable **tables =
+        request->live ? psd_ledger_tables(call->server, ledger, &count) : ledger->tables;
+    psd_reply_tables(&call->reply, tables, count, request->name);
     return 0;
 }
 
