@@ -397,12 +397,15 @@ psd_chain_shape psd_image_shape(const psd_image *image, const PsdCommit *commit)
         const part_file *file = &image->files[i];
         *(file->header.parent ? &shape.increment_bytes : &shape.base_bytes) += file->file.size;
         shape.extensible &= file->header.first == image->first && file->header.end == image->end;
+        size_t listed = 0;
         for (size_t t = 0; t < commit->n_tables; t++) {
             const PsdTable *table = commit->tables[t];
             size_t at = sections_before(file, table->id, 0);
-            shape.extensible &= at == file->count || file->sections[at].table != table->id ||
-                                file->sections[at].lineage == table->lineage;
+            size_t end = sections_before(file, table->id, PSD_PARTITIONS);
+            shape.extensible &= at == end || file->sections[at].lineage == table->lineage;
+            listed += end - at;
         }
+        shape.unlisted |= listed < file->count;
     }
     return shape;
 }

@@ -85,6 +85,7 @@ typedef struct psd_chain_shape {
     size_t depth;
     uint64_t base_bytes, increment_bytes;
     bool extensible; /* one chain, of just these partitions and of the commit's lineages */
+    bool unlisted;   /* it has rows of a table that the commit lacks */
 } psd_chain_shape;
 
 psd_chain_shape psd_image_shape(const psd_image *image, const PsdCommit *commit);

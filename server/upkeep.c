@@ -186,11 +186,16 @@ static int start_merge(merge *m, psd_job *job, const PsdRequest *request)
     psd_chain_shape shape = psd_image_shape(m->image, request->commit);
     if (!shape.extensible)
         return 0;
+    bool due = shape.depth >= MERGE_AT_DEPTH || shape.increment_bytes > shape.base_bytes;
+    /* A table that the commit lacks was dropped, or else was cut just before it was listed. Then
+     * later parts count on rows that a merge would leave out. So a full save ends such a chain. */
     pthread_mutex_lock(&server->lock);
-    if (job->saved.id == request->commit->parts[0]->id)
+    if (job->saved.id == request->commit->parts[0]->id) {
         job->shape.depth = shape.depth;
+        job->shape.extensible &= !(due && shape.unlisted);
+    }
     pthread_mutex_unlock(&server->lock);
-    if (shape.depth < MERGE_AT_DEPTH && shape.increment_bytes <= shape.base_bytes)
+    if (!due || shape.unlisted)
         return 0;
     PSD_TRY(psd_message_copy(request, &m->request));
     pthread_mutex_lock(&server->files_lock);

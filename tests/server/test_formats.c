@@ -1,7 +1,10 @@
-/* The wire and disk formats, against golden files. With PSD_WRITE_GOLDEN set, it writes them. */
+/* Conversations with a bare server: the wire and disk formats against golden files, which it writes
+ * if PSD_WRITE_GOLDEN is set, and orders of requests that a client seldom gives. */
 #include <glob.h>
 #include <stdlib.h>
 
+#include "core/hash.h"
+#include "server/job.h"
 #include "tests/server/bare.h"
 #include "tests/server/harness.h"
 
@@ -197,12 +200,49 @@ static void a_write_applies_once_and_in_order(void **state)
     end(&t);
 }
 
+static uint32_t saved_rows(const talk *t, const PsdCommit *commit)
+{
+    psd_image *image;
+    uint32_t rows = 0;
+    assert_ok(psd_image_open(&t->bare.server->checkpoints, commit, 0, PSD_PARTITIONS, &image));
+    for (uint32_t partition = 0; partition < PSD_PARTITIONS; partition++)
+        rows += psd_image_tally(image, commit->tables[0], partition).rows;
+    psd_image_close(image);
+    return rows;
+}
+
+/* A trainer declares a table, with its rows if it is a clone, before the catalogue lists it.
+ * Another trainer's checkpoint can come between. */
+static void a_merge_keeps_the_rows_of_a_table_that_is_not_yet_listed(void **state)
+{
+    (void)state;
+    talk t;
+    PsdTable *table;
+    begin(&t);
+    SAY(&t, CATALOGUE, .name = "t");
+    assert_ok(psd_message_copy(t.bare.reply->tables[0], &table));
+    SAY(&t, DROP, .id = 0);
+    assert_ok(write_entry(&t, 1, 7, 1, PSD_ROW_EXISTS));
+    for (int depth = 1; depth <= 10; depth++) {
+        save(&t, "");
+        SAY(&t, SETTLE, .commit = t.bare.reply->commit);
+        psd_merger_join(t.bare.server);
+    }
+    SAY(&t, CREATE, .table = table);
+    save(&t, "");
+    assert_int_equal(saved_rows(&t, t.bare.reply->commit), 1);
+    assert_true(psd_jobs_first(t.bare.server)->shape.depth < 9);
+    psd_message_free(table);
+    end(&t);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_whole_conversation_gives_the_golden_bytes),
         RIG_TEST(the_golden_checkpoint_loads),
         cmocka_unit_test(a_write_applies_once_and_in_order),
+        cmocka_unit_test(a_merge_keeps_the_rows_of_a_table_that_is_not_yet_listed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
