@@ -78,9 +78,9 @@ int psd_lease_of(const psd_call *call, PsdLedger **ledger, PsdLease **lease)
 
 bool psd_lease_expired(psd_server *server, const PsdLedger *ledger, const PsdLease *lease)
 {
-    if (lease->closed && !(ledger->draft && ledger->leader == lease->client))
+    if (lease->closed && !psd_lease_leads(ledger, lease))
         return false;
-    uint64_t silent_ms = (psd_now_ns() - lease->heard_ns) / PSD_NS_PER_MS;
+    uint64_t silent_ms = psd_lease_silent_ms(lease);
     return silent_ms > server->lease_ms ||
            (silent_ms > HUNG_UP_MS && !psd_network_is_open(server->network, lease->connection));
 }
@@ -129,7 +129,7 @@ void psd_ledger_break(psd_server *server, PsdLedger *ledger, const PsdLease *ran
 
 static void drop_loose(psd_server *server, PsdLedger *ledger, const PsdLease *lease)
 {
-    if (ledger->draft && ledger->leader == lease->client)
+    if (psd_lease_leads(ledger, lease))
         psd_ledger_drop_draft(server, ledger);
     remove_lease(ledger, lease);
     PSD_FOR_WRITERS (other, ledger)
@@ -140,15 +140,14 @@ void psd_ledger_sweep(psd_server *server, PsdLedger *ledger, PsdLease *caller)
 {
     for (size_t i = ledger->n_leases; i--;) {
         const PsdLease *lease = ledger->leases[i];
-        bool leading = ledger->draft && ledger->leader == lease->client;
         if (lease == caller || !psd_lease_is_loose(lease))
             continue;
         if (psd_lease_expired(server, ledger, lease)) {
             psd_log(server, PSD_LOG_WARNING, "job \"%s\" goes on without %s", ledger->job,
                     lease->who);
             drop_loose(server, ledger, lease);
-        } else if (lease->closed && !leading &&
-                   (psd_now_ns() - lease->heard_ns) / PSD_NS_PER_MS > server->lease_ms) {
+        } else if (lease->closed && !psd_lease_leads(ledger, lease) &&
+                   psd_lease_silent_ms(lease) > server->lease_ms) {
             remove_lease(ledger, lease); /* it will not repeat its last request now */
         }
     }
@@ -299,7 +298,6 @@ static int check_vacant(psd_call *call, const PsdLedger *ledger)
 {
     const PsdLease *asked = call->request->lease;
     PSD_FOR_WRITERS (lease, ledger) {
-        bool leading = ledger->draft && ledger->leader == lease->client;
         bool clashes = lease->rank == asked->rank || lease->ranks != asked->ranks;
         if (psd_lease_is_loose(lease) && psd_lease_is_loose(asked))
             continue;
@@ -307,7 +305,8 @@ static int check_vacant(psd_call *call, const PsdLedger *ledger)
         /* A synchronous rank cannot come back in the middle of the others' step. */
         bool gone =
             lease->closed && (lease->mode != PSD_MODE_SYNCHRONOUS || lease->mode != asked->mode);
-        if (lease->client == call->request->client || !(leading || (clashes && !gone)))
+        if (lease->client == call->request->client ||
+            !(psd_lease_leads(ledger, lease) || (clashes && !gone)))
             continue;
         /* A joiner waits for a holder that is closing, or that it does not see renew its lease. */
         call->reply.holder_heard_ns = clashes && !lease->closed ? lease->heard_ns : 0;
@@ -389,7 +388,7 @@ static bool goes_on_without(psd_server *server, const PsdLedger *ledger, const P
     PSD_FOR_WRITERS (lease, ledger)
         if (lease != leaver && psd_lease_is_loose(lease) &&
             !psd_lease_expired(server, ledger, lease) &&
-            (!lease->closed || (ledger->draft && ledger->leader == lease->client)))
+            (!lease->closed || psd_lease_leads(ledger, lease)))
             return true;
     return false;
 }

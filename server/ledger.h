@@ -27,6 +27,17 @@ static inline bool psd_lease_is_loose(const PsdLease *lease)
     return lease->mode == PSD_MODE_SHARED || lease->mode == PSD_MODE_DIRECT;
 }
 
+/* Whether it is making a checkpoint. */
+static inline bool psd_lease_leads(const PsdLedger *ledger, const PsdLease *lease)
+{
+    return ledger->draft && ledger->leader == lease->client;
+}
+
+static inline uint64_t psd_lease_silent_ms(const PsdLease *lease)
+{
+    return (psd_now_ns() - lease->heard_ns) / PSD_NS_PER_MS;
+}
+
 /* Removes the loose leases that have expired, but not `caller`'s. What their holders sent stays,
  * and is the caller's to save. */
 void psd_ledger_sweep(psd_server *server, PsdLedger *ledger, PsdLease *caller);

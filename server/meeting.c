@@ -48,14 +48,17 @@ static void conclude(psd_server *server, PsdLedger *ledger)
     pthread_cond_broadcast(&server->ledger_changed);
 }
 
+static bool is_over(const PsdLedger *ledger, const PsdLease *asked)
+{
+    return asked->meetings <= ledger->meetings && asked->passes <= ledger->passes;
+}
+
 /* Whether what the request waits for has happened. */
 static bool settle(psd_call *call, PsdLedger *ledger, const PsdLease *lease)
 {
-    const PsdLease *asked = call->request->lease;
-    bool over = asked->meetings <= ledger->meetings && asked->passes <= ledger->passes;
-    if (!over && first_awaited(ledger) == lease->ranks)
+    if (!is_over(ledger, call->request->lease) && first_awaited(ledger) == lease->ranks)
         conclude(call->server, ledger);
-    return asked->meetings <= ledger->meetings && asked->passes <= ledger->passes;
+    return is_over(ledger, call->request->lease);
 }
 
 static int reply_pushes(psd_call *call, const PsdLedger *ledger)

@@ -249,7 +249,7 @@ static int arrive(psd_call *call, PsdLedger *ledger, PsdLease *lease)
     const PsdLease *news = request->lease;
     if (!news || lease->closed)
         return psd_fail(PSD_EPROTOCOL, "a rank's arrival makes no sense");
-    if (ledger->draft && ledger->leader == lease->client)
+    if (psd_lease_leads(ledger, lease))
         end_round(call->server, ledger, PSD_ENETWORK, "its leader lost touch with the servers");
     psd_ledger_sweep(call->server, ledger, lease);
     if (ledger->draft && !(lease->mode && news->automatic))
@@ -312,7 +312,7 @@ static void look_at_absentees(psd_call *call, PsdLedger *ledger)
     PSD_FOR_WRITERS (lease, ledger) {
         bool awaited = ledger->draft ? lease->client == ledger->leader
                                      : !lease->closed && lease->phase != PSD_PHASE__ARRIVED;
-        if (awaited && (psd_now_ns() - lease->heard_ns) / PSD_NS_PER_MS > call->server->lease_ms) {
+        if (awaited && psd_lease_silent_ms(lease) > call->server->lease_ms) {
             (void)snprintf(note, PSD_ERROR_BYTES, "rank %u, %s, has fallen silent", lease->rank,
                            lease->who);
             end_round(call->server, ledger, PSD_ETIMEDOUT, note);
@@ -340,7 +340,7 @@ int psd_serve_await(psd_call *call)
 
 static int check_leader(const psd_call *call, const PsdLedger *ledger, const PsdLease *lease)
 {
-    if (ledger->draft && ledger->leader == lease->client && ledger->draft->id == call->request->id)
+    if (psd_lease_leads(ledger, lease) && ledger->draft->id == call->request->id)
         return 0;
     return psd_fail(lease->code < 0 ? lease->code : PSD_EPROTOCOL,
                     "the checkpoint was called off: %s", lease->message);
