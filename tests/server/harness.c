@@ -15,6 +15,14 @@ void check_code(int got, int wanted, const char *words, const char *file, int li
     _fail(file, line);
 }
 
+void check_number(double got, double wanted, const char *file, int line)
+{
+    if (got == wanted)
+        return;
+    print_error("%s:%d: got %.9g, wanted %.9g\n", file, line, got, wanted);
+    _fail(file, line);
+}
+
 int rig_setup(void **state)
 {
     rig *r = *state = calloc(1, sizeof *r);
@@ -179,8 +187,7 @@ static void compare_rows(psd_table *table, uint64_t first, uint64_t end, int ver
         assert_ok(psd_get(table, keys, count, weights, NULL, found));
         for (size_t i = 0; i < count * WIDTH; i++) {
             assert_int_equal(found[i / WIDTH], exist);
-            assert_float_equal(weights[i],
-                               exist ? value_of(keys[i / WIDTH], i % WIDTH, version) : 0, 0);
+            assert_exactly(weights[i], exist ? value_of(keys[i / WIDTH], i % WIDTH, version) : 0);
         }
     }
 }

@@ -21,6 +21,10 @@
 #define assert_fails(call, code, words) check_code(call, code, words, __FILE__, __LINE__)
 void check_code(int got, int wanted, const char *words, const char *file, int line);
 
+/* cmocka's assert_float_equal lets NaN and infinity pass for any number. */
+#define assert_exactly(value, wanted) check_number(value, wanted, __FILE__, __LINE__)
+void check_number(double got, double wanted, const char *file, int line);
+
 typedef struct node {
     psd_server *server;
     psd_server_options options;

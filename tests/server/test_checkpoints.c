@@ -172,7 +172,7 @@ static void a_fork_may_change_the_optimizer(void **state)
         assert_ok(psd_table_open(client, "t", NULL, &table));
         assert_rows(table, 0, 500, 2);
         assert_ok(psd_get(table, &(uint64_t){4999}, 1, weights, &sum, NULL));
-        assert_float_equal(sum, round ? 4.5 : 0.5, 0);
+        assert_exactly(sum, round ? 4.5 : 0.5);
         assert_ok(push_keys(table, (uint64_t[]){4999}, 1, 2));
         assert_ok(psd_step(client, step_of(client) + 1, NULL, 0));
         assert_ok(psd_close(client));

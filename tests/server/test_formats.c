@@ -196,7 +196,7 @@ static void a_write_applies_once_and_in_order(void **state)
     assert_int_equal(t.bare.reply->sequence, 2);
     SAY(&t, SCAN, .id = 0);
     assert_int_equal(t.bare.session.payload.size, sizeof(entry));
-    assert_float_equal(((const entry *)t.bare.session.payload.data)->values[0], 2, 0);
+    assert_exactly(((const entry *)t.bare.session.payload.data)->values[0], 2);
     end(&t);
 }
 

@@ -281,7 +281,7 @@ static int check_rows_match_step(void *context, const psd_checkpoint_info *info)
     for (size_t rank = 0; rank < RANKS; rank++) {
         float weights[WIDTH];
         assert_ok(psd_get(table, &a->runs[rank].key, 1, weights, NULL, NULL));
-        assert_float_equal(weights[0], (float)info->step, 0);
+        assert_exactly(weights[0], (float)info->step);
     }
     assert_int_equal(info->ranks, RANKS);
     a->automatic += !*info->name && !info->latest;

@@ -170,7 +170,7 @@ static void no_update_is_lost_or_repeated(void **state)
         float rows[SAVED_FLOATS];
         read_saved(r, job, rows);
         for (size_t i = 0; i < (size_t)KEYS * WIDTH; i++)
-            assert_float_equal(rows[i], TRAINERS * STEPS, 0);
+            assert_exactly(rows[i], TRAINERS * STEPS);
     }
 }
 
@@ -535,7 +535,7 @@ static void assert_dense(psd_table *table, float times)
     float values[DENSE + 1] = {[DENSE] = -7};
     assert_ok(psd_dense_pull(table, values, NULL));
     for (size_t i = 0; i <= DENSE; i++)
-        assert_float_equal(values[i], i < DENSE ? times * (float)i : -7, 0);
+        assert_exactly(values[i], i < DENSE ? times * (float)i : -7);
 }
 
 static void dense_arrays_are_shared_and_saved(void **state)

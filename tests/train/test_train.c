@@ -310,8 +310,8 @@ static void ctr_rows_count_shows_and_clicks_in_their_slots(void **state)
     assert_int_equal(psd_close(client), 0);
     for (size_t i = 0; i < 3; i++) {
         for (size_t k = 0; k < 3; k++)
-            assert_float_equal(rows[i][k], expected[i][k], 1e-6);
-        assert_float_equal(row_state[i][0], expected[i][3], 0);
+            assert_true(fabs((double)rows[i][k] - expected[i][k]) <= 1e-6);
+        assert_true(row_state[i][0] == expected[i][3]);
     }
 }
 
