@@ -41,7 +41,7 @@ int rig_teardown(void **state)
 static void log_line(void *context, psd_log_level level, const char *message)
 {
     (void)context;
-    if (getenv("PSD_TEST_LOG"))
+    if (getenv("PSD_TEST_LOGS"))
         fprintf(stderr, "<%d> %s\n", (int)level, message);
 }
 
