@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "cli/manifest.h"
-#include "tests/daemon/fuzz.h"
+#include "tests/fuzz/fuzz.h"
 
 static void read_rows(const file_format *format, const file_options *options, file_shape shape,
                       size_t size)

@@ -5,7 +5,7 @@
 
 #include "psd.h"
 #include "server/daemon/config.h"
-#include "tests/daemon/fuzz.h"
+#include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {

@@ -14,12 +14,5 @@ foreach(name aligned_alloc calloc fsync malloc mmap openat pread pthread_create 
 endforeach()
 
 # The golden files are also the fuzzers' seeds.
-foreach(name frames checkpoint)
-  add_executable(replay-${name} fuzz_${name}.c ../daemon/replay.c)
-  target_link_libraries(replay-${name} PRIVATE psd_server_harness)
-  add_test(NAME replay-${name} COMMAND replay-${name} ${CMAKE_CURRENT_SOURCE_DIR}/golden/${name}.bin)
-  if(PSD_SANITIZE MATCHES fuzzer)
-    add_executable(fuzz-${name} fuzz_${name}.c)
-    target_link_libraries(fuzz-${name} PRIVATE psd_server_harness -fsanitize=fuzzer)
-  endif()
-endforeach()
+psd_add_fuzzer(frames psd_server_harness golden/frames.bin)
+psd_add_fuzzer(checkpoint psd_server_harness golden/checkpoint.bin)

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "core/hash.h"
-#include "tests/daemon/fuzz.h"
+#include "tests/fuzz/fuzz.h"
 #include "tests/server/bare.h"
 
 static int read_rows(const psd_image *image, const PsdCommit *commit)

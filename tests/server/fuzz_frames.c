@@ -1,6 +1,6 @@
 /* Any bytes on a connection: each request gets a well-formed reply or ends the connection, and the
  * server can still stop cleanly. */
-#include "tests/daemon/fuzz.h"
+#include "tests/fuzz/fuzz.h"
 #include "tests/server/bare.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -11,9 +11,9 @@
 #undef fail
 
 #include "examples/psd-train/feed.h"
-#include "fuzz_input.h"
 #include "support/process.h"
 #include "support/random.h"
+#include "tests/fuzz/fuzz.h"
 
 static support_path folder, path;
 static const format csv = {.kind = FORMAT_CSV}, criteo = {.kind = FORMAT_CRITEO},

@@ -1,6 +1,6 @@
 /* fuzz.h: what libFuzzer, or replay.c, calls. */
-#ifndef PSD_TESTS_DAEMON_FUZZ_H
-#define PSD_TESTS_DAEMON_FUZZ_H
+#ifndef PSD_TESTS_FUZZ_FUZZ_H
+#define PSD_TESTS_FUZZ_FUZZ_H
 
 #include <stddef.h>
 #include <stdint.h>

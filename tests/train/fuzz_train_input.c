@@ -1,6 +1,5 @@
-/* Any file gives well-formed batches, or a printable message that names it. */
-#include "fuzz_input.h"
-
+/* Any file gives well-formed batches, or a printable message that names it.
+ * The first byte chooses the format and the batch size, and the rest is the file. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,6 +7,7 @@
 #include <unistd.h>
 
 #include "examples/psd-train/source.h"
+#include "tests/fuzz/fuzz.h"
 
 static void require(bool holds, const char *what)
 {

@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "support/random.h"
-#include "tests/daemon/fuzz.h"
+#include "tests/fuzz/fuzz.h"
 
-enum { MAX_SEED_BYTES = 4096, ROUNDS = 40 };
+enum { MAX_SEED_BYTES = 1 << 16, ROUNDS = 40 };
 
 int main(int argc, char **argv)
 {
@@ -14,7 +14,7 @@ int main(int argc, char **argv)
         uint8_t seed[MAX_SEED_BYTES];
         FILE *file = fopen(argv[i], "rb");
         size_t size = file ? fread(seed, 1, sizeof seed, file) : 0;
-        if (!size || fclose(file))
+        if (!size || size == sizeof seed || fclose(file))
             return 1;
         LLVMFuzzerTestOneInput(seed, size);
         for (int round = 0; round < ROUNDS; round++) {
