@@ -1,14 +1,12 @@
 #include "server/daemon/http.h"
 
-#include <errno.h>
 #include <microhttpd.h>
-#include <netdb.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "core/error.h"
+#include "proto/address.h"
 #include "server/daemon/metrics.h"
 
 enum {
@@ -23,58 +21,31 @@ struct http_endpoint {
     struct MHD_Daemon *daemon;
     pthread_mutex_t lock;
     psd_server *server;
-    char address[NI_MAXHOST + 16];
+    char *address;
 };
 
-typedef struct place {
-    bool off;
-    char host[NI_MAXHOST];
-    unsigned long port, tries;
-} place;
-
-static int parse_place(const char *address, place *out)
+static bool is_off(const char *address)
 {
-    *out = (place){!strcasecmp(address, "off"), "127.0.0.1", FIRST_PORT, PORTS_TO_TRY};
-    if (out->off || !*address)
-        return 0;
-    const char *colon = strrchr(address, ':');
-    char *end = NULL;
-    if (colon)
-        out->port = strtoul(colon + 1, &end, 10);
-    if (!colon || colon == address || end == colon + 1 || *end || out->port > UINT16_MAX)
-        return psd_fail(PSD_EINVAL, "metrics: \"%.80s\" is neither HOST:PORT nor off", address);
-    bool bracketed = *address == '[' && colon[-1] == ']';
-    (void)snprintf(out->host, sizeof out->host, "%.*s", (int)(colon - address) - 2 * bracketed,
-                   address + bracketed);
-    out->tries = 1;
-    return 0;
+    return !strcasecmp(address, "off");
 }
 
 int http_check(const char *address)
 {
-    place unused;
-    return parse_place(address, &unused);
+    if (*address && !is_off(address) && (psd_address_path(address) || psd_address_check(address)))
+        return psd_fail(PSD_EINVAL, "metrics: \"%.80s\" is neither HOST:PORT nor off", address);
+    return 0;
 }
 
-/* PSD_EBUSY if the port is taken. */
-static int listen_at(const place *at, int *fd)
+/* Without an address, at the first free port of the loopback. */
+static int listen_at(const char *address, int *fd, char **bound)
 {
-    char port[8];
-    (void)snprintf(port, sizeof port, "%hu", (unsigned short)at->port);
-    struct addrinfo *found;
-    int rc = getaddrinfo(at->host, port, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
-    if (rc)
-        return psd_fail(PSD_ENETWORK, "metrics: cannot resolve %s: %s", at->host, gai_strerror(rc));
-    *fd = socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (*fd < 0 || setsockopt(*fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) ||
-        bind(*fd, found->ai_addr, found->ai_addrlen) || listen(*fd, MAX_CONNECTIONS)) {
-        rc = errno == EADDRINUSE ? PSD_EBUSY : PSD_ENETWORK;
-        psd_error_format("metrics: cannot listen on %s:%s: %m", at->host, port);
-        if (*fd >= 0)
-            close(*fd);
+    int rc = *address ? psd_address_listen(address, fd, bound) : PSD_ENETWORK;
+    for (int port = FIRST_PORT; !*address && rc < 0 && port < FIRST_PORT + PORTS_TO_TRY; port++) {
+        char loopback[32];
+        (void)snprintf(loopback, sizeof loopback, "127.0.0.1:%d", port);
+        rc = psd_address_listen(loopback, fd, bound);
     }
-    freeaddrinfo(found);
-    return rc;
+    return rc < 0 ? psd_fail(rc, "metrics: %s", psd_last_error()) : 0;
 }
 
 static unsigned respond(psd_server *server, const char *path, FILE *body)
@@ -136,39 +107,35 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
 
 int http_open(const char *address, http_endpoint **endpoint)
 {
-    place at;
     *endpoint = NULL;
-    PSD_TRY(parse_place(address, &at));
-    if (at.off)
+    if (is_off(address))
         return 0;
     int fd;
-    int rc;
-    while ((rc = listen_at(&at, &fd)) == PSD_EBUSY && --at.tries)
-        at.port++;
-    PSD_TRY(rc);
-    http_endpoint *e = calloc(1, sizeof *e);
+    char *bound;
+    PSD_TRY(listen_at(address, &fd, &bound));
+    http_endpoint *e = malloc(sizeof *e);
     if (e) {
-        e->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+        *e = (http_endpoint){.lock = PTHREAD_MUTEX_INITIALIZER, .address = bound};
         e->daemon = MHD_start_daemon(
             MHD_USE_AUTO_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, on_request, e,
             MHD_OPTION_LISTEN_SOCKET, fd, MHD_OPTION_CONNECTION_LIMIT, (unsigned)MAX_CONNECTIONS,
             MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)IDLE_TIMEOUT_S, MHD_OPTION_END);
     }
     if (!e || !e->daemon) {
+        free(bound);
         free(e);
         return psd_fail(PSD_ENOMEM, "metrics: cannot start the HTTP thread");
     }
-    bool bracketed = strchr(at.host, ':');
-    (void)snprintf(e->address, sizeof e->address, bracketed ? "[%s]:%u" : "%s:%u", at.host,
-                   MHD_get_daemon_info(e->daemon, MHD_DAEMON_INFO_BIND_PORT)->port);
     *endpoint = e;
     return 0;
 }
 
 void http_close(http_endpoint *endpoint)
 {
-    if (endpoint)
-        MHD_stop_daemon(endpoint->daemon);
+    if (!endpoint)
+        return;
+    MHD_stop_daemon(endpoint->daemon);
+    free(endpoint->address);
     free(endpoint);
 }
 

@@ -6,7 +6,8 @@
 
 typedef struct http_endpoint http_endpoint;
 
-/* `address` is the setting `metrics`. With "off", the endpoint is NULL, which every call takes. */
+/* `address` is the setting `metrics`, and is checked before it is opened. With "off", the endpoint
+ * is NULL, which every call takes. */
 int http_check(const char *address);
 int http_open(const char *address, http_endpoint **endpoint);
 void http_close(http_endpoint *endpoint);
