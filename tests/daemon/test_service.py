@@ -120,6 +120,7 @@ def test_a_load_extends_the_time_out(start, folder):
     daemon.stop()
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notify:
         notify.bind(str(folder / "notify"))
+        notify.settimeout(DEADLINE_S)
         start(data="kept", env={"NOTIFY_SOCKET": str(folder / "notify")})
         heard = b""
         while b"READY=1" not in heard:

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -32,12 +31,9 @@ def client(address):
 @pytest.fixture
 def daemon(folder):
     program = Path(psd.__file__).parent / "bin" / "psd"
-    socket = folder / "psd.sock"
-    command = [program, "--data-dir", folder / "data", "--socket", socket, "--metrics", "off"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None and not socket.is_socket():
-            time.sleep(0.01)
-        yield process, f"unix:{socket}"
+    command = [program, "--data-dir", folder / "data", "--metrics", "off"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        yield process, process.stdout.readline().split()[1]  # after "ready"
         process.kill()
 
 
