@@ -144,8 +144,7 @@ int bench_sharing(int argc, char **argv)
         {0}};
     static const char about[] =
         "Measures one trainer's bytes and time per multihot step, in direct mode and in shared "
-        "mode "
-        "at each staleness, with a server on loopback TCP. The defaults take about 12 GB.";
+        "mode at each staleness, with a server on loopback TCP. The defaults take about 12 GB.";
     command asked = {{.kind = MULTIHOT, .skew = 1.05, .scale = 1, .optimizer = PSD_ROWWISE_ADAGRAD},
                      .steps = 32};
     argp_parse(&(struct argp){.options = options, .parser = parse, .doc = about}, argc, argv, 0,

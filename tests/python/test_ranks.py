@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -68,6 +69,10 @@ def share(step, rank):
     return {"bags": bags(seed, size), "features": features, "jagged": jagged(features, "cpu")}
 
 
+def poison(module, inputs, output):
+    output.register_hook(lambda gradient: gradient / 0)
+
+
 def matches_one_process(folder, device):
     rank, ranks = dist.get_rank(), dist.get_world_size()
     with open_client(folder, device, group=dist.group.WORLD):
@@ -84,13 +89,9 @@ def matches_one_process(folder, device):
             optimizer.zero_grad()
             reference.zero_grad()
             overflow = step == 7
-            poison = ours.single.register_forward_hook(
-                lambda *call, on=overflow and rank == 0: (
-                    (on and call[2].register_hook(lambda gradient: gradient / 0) and None) or None
-                )
-            )
-            output = model(batch)
-            poison.remove()
+            poisoned = overflow and rank == 0
+            with ours.single.register_forward_hook(poison) if poisoned else nullcontext():
+                output = model(batch)
             close(output, theirs(share(step, rank)))
             scaler.scale(loss_of(output, rank)).backward()
             (sum(loss_of(theirs(share(step, r)), r) for r in range(ranks)) / ranks).backward()
