@@ -135,8 +135,8 @@ def _parse(texts: Sequence[str], total: int) -> Batch | None:
 
 
 def read(paths: Sequence[Path], size: int, skip: int, rank: int, ranks: int) -> Iterator[Batch]:
-    """This rank's share of each batch, after `skip` batches. The last share may be empty."""
-    lines = itertools.islice(itertools.chain(*map(_lines, paths)), skip * size * ranks, None)
+    """This rank's share of each batch, after `skip` samples. The last share may be empty."""
+    lines = itertools.islice(itertools.chain(*map(_lines, paths)), skip, None)
     while joined := list(itertools.islice(lines, size * ranks)):
         share = joined[rank::ranks]
         batch = _parse([text for _, _, text, _ in share], len(joined))

@@ -75,21 +75,21 @@ def train(args: argparse.Namespace, client: psd.Client) -> None:
     torch.manual_seed(0)
     dlrm = DLRM(args.width).to(client.device)
     optimizer = psd.torch.RowwiseAdagrad(dlrm, lr=args.rate)
-    done = 0
+    done, seen = 0, 0  # steps, and samples: --batch and the number of ranks may have changed
     if psd.torch.latest():
         state = psd.torch.load()
         dlrm.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
-        done = state["step"]
+        done, seen = state["step"], state["samples"]
     rank, ranks = client.rank, client.ranks
     model = nn.parallel.DistributedDataParallel(dlrm) if ranks > 1 else dlrm
 
-    def save(step: int) -> None:
-        state = {"model": dlrm.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
-        psd.torch.save(state, keep=2)
+    def save() -> None:
+        state = {"model": dlrm.state_dict(), "optimizer": optimizer.state_dict()}
+        psd.torch.save({**state, "step": step, "samples": seen + samples}, keep=2)
 
     if args.files:
-        batches = clicks.read(args.files, args.batch, done, rank, ranks)
+        batches = clicks.read(args.files, args.batch, seen, rank, ranks)
         batches = itertools.islice(batches, args.steps and max(args.steps - done, 0))
     else:
         seeds = range(done * ranks + rank, (args.steps or 200) * ranks, ranks)
@@ -101,12 +101,12 @@ def train(args: argparse.Namespace, client: psd.Client) -> None:
         loss = train_step(model, optimizer, batch, ranks)
         step, samples = step + 1, samples + batch.total
         if step % args.save_every == 0:
-            save(step)
+            save()
         if step % 20 == 0 and rank == 0:
             rate = samples / (time.perf_counter() - started)
             print(f"step {step}: loss {loss.item():.4f}, {rate:.0f} samples/s", flush=True)
     if step > done and step % args.save_every:
-        save(step)
+        save()
     if rank == 0:
         print(f"trained from step {done} to step {step}")
 

@@ -78,9 +78,9 @@ def test_quickstart_learns():
 def test_dlrm_resumes_from_one_process_under_torchrun(folder):
     (folder / "clicks.tsv").write_text(lines(criteo(65)))  # the last batch leaves a rank empty
     command = ROOT / "examples" / "dlrm.py", "--width=4", f"--servers=local:{folder}/rows"
-    assert "step 0 to step 2" in python(*command, "--batch=16", "--steps=2").stdout
+    assert "step 0 to step 2" in python(*command, "--batch=8", "--steps=2").stdout
     result = python(*TORCHRUN, "--nproc-per-node=2", *command, "--batch=8", folder / "clicks.tsv")
-    assert "step 2 to step 5" in result.stdout
+    assert "step 2 to step 6" in result.stdout
 
 
 @pytest.mark.parametrize(
