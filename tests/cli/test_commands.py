@@ -68,30 +68,9 @@ def test_a_new_server_has_nothing(ctl):
 
 
 def test_create_and_describe(ctl):
-    ctl(
-        *[
-            "create",
-            "t",
-            "--width",
-            "3",
-            "--optimizer",
-            "Adam",
-            "--rate",
-            "0.5",
-            "--set",
-            "beta1=0.25,epsilon=1e-6",
-        ],
-        *[
-            "--init",
-            "normal:1,0.1",
-            "--seed",
-            "18446744073709551615",
-            "--padding-key",
-            "-1",
-            "--admit-after",
-            "2",
-        ],
-    )
+    optimizer = "--optimizer Adam --rate 0.5 --set beta1=0.25,epsilon=1e-6"
+    rows = f"--width 3 --init normal:1,0.1 --seed {2**64 - 1} --padding-key -1 --admit-after 2"
+    ctl("create", "t", *optimizer.split(), *rows.split())
     table = ctl.json("describe", "t")
     expected = {
         "width": 3,

@@ -29,7 +29,6 @@ def test_the_planned_memory_holds_the_planned_rows(cluster, rows, width, optimiz
     budgets = tiers["device"]["total_bytes"], tiers["host"]["total_bytes"]
     program = BUILD / "tests/bin/fill-caches"
     cached = run(program, ctl.servers, "t", rows, BATCH, 2, *budgets, DEVICE).split()
-    print("cached", cached, "planned", tiers["device"]["rows"], tiers["host"]["rows"])
     for name, count in zip(("device", "host"), cached, strict=True):
         assert int(count) == pytest.approx(tiers[name]["rows"], rel=0.05)
     for server in ctl.json("status")["servers"]:
