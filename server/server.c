@@ -23,9 +23,6 @@ void psd_log(psd_server *server, psd_log_level level, const char *format, ...)
     va_start(arguments, format);
     (void)vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
-    for (char *c = line; *c; c++)
-        if ((unsigned char)*c < ' ' || *c == 0x7f)
-            *c = '?';
     server->options.log(server->options.context, level, line);
 }
 

@@ -40,7 +40,7 @@ typedef struct psd_server_options {
     uint32_t handshake_ms;     /* for a new connection to say who it is */
     uint32_t keep_checkpoints; /* unnamed ones, for each job */
 
-    /* Called from any thread, with one line that has no newline or control character. */
+    /* Called from any thread, with a message that may quote a client's control characters. */
     void (*log)(void *context, psd_log_level level, const char *message);
     /* Called from any thread, about once a second while a load or a save moves on.
      * `activity` is "loading", "saving", "merging" or "verifying"; `bytes` counts all of them. */
