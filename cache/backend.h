@@ -59,6 +59,7 @@ typedef struct psd_backend_ops {
     int (*alloc)(psd_backend *, psd_memory, size_t bytes, void **memory);
     void (*free)(psd_backend *, psd_memory, void *memory);
     int (*copy)(psd_backend *, void *to, const void *from, size_t bytes, psd_stream);
+    int (*clear)(psd_backend *, void *memory, size_t bytes); /* on the index stream */
     bool (*reaches)(psd_backend *, const void *memory);
     int (*reserve)(psd_backend *, size_t bytes, void **addresses);
     void (*unreserve)(psd_backend *, void *addresses, size_t bytes);
@@ -95,7 +96,7 @@ typedef struct psd_backend_ops {
                  const psd_roster *, const uint8_t *uses);
     /* Fills in the places of keys, without touching them. */
     int (*locate)(psd_backend *, const psd_tier *, const psd_roster *);
-    /* Builds the index anew, empties the unused entries, and counts the rows. */
+    /* Enters every row into an empty index, and counts them. */
     int (*reindex)(psd_backend *, const psd_tier *, uint32_t *rows);
     /* Lists the changed rows among the roster's count of places from `first`. */
     int (*list_changed)(psd_backend *, const psd_tier *, uint32_t first, const psd_roster *,

@@ -9,7 +9,11 @@
 #include "cache/state.h"
 
 #define LEAST_ROWS 64
-#define DOUBLE_BELOW_BYTES ((size_t)256 << 20)
+#define STEP_BYTES ((size_t)8 << 20) /* of a growth, as far as these shares of the level allow: */
+#define MOST_STEP_SHARE 16
+#define LEAST_STEP_SHARE 4096
+#define TAKEN_SHARE 4 /* of its size, that a level takes from others, who then index anew */
+#define LAST_SHARE 64 /* of its size: so little room is not worth a new index */
 #define BATCHES_KEPT 5
 
 static const char *const names[PSD_LEVELS] = {"device", "host"};
@@ -17,6 +21,11 @@ static const char *const names[PSD_LEVELS] = {"device", "host"};
 static psd_budget *budget_of(const psd_level *level)
 {
     return &level->table->cache->budgets[level->which];
+}
+
+static uint64_t bytes_of(const psd_level *level)
+{
+    return psd_level_bytes(level, level->tier.capacity);
 }
 
 uint64_t psd_budget_room(const psd_budget *budget)
@@ -56,8 +65,8 @@ static uint64_t bytes_kept(const psd_level *donor, const psd_level *taker, psd_e
         psd_footprint_rows(donor->tier.layout, (size_t)BATCHES_KEPT * donor->most_needed);
     if (!taker)
         return kept;
-    uint64_t its = donor->region.bytes;
-    uint64_t mine = taker->region.bytes + psd_budget_room(budget_of(taker));
+    uint64_t its = bytes_of(donor);
+    uint64_t mine = bytes_of(taker) + psd_budget_room(budget_of(taker));
     return its > 2 * mine ? PSD_MAX(kept, (its + mine) / 2) : its;
 }
 
@@ -70,15 +79,15 @@ int psd_budget_trim(psd_cache *cache, int which, const psd_level *taker, uint64_
     for (psd_cache_table *table = cache->tables; table; table = table->next) {
         psd_level *level = &table->levels[which];
         uint64_t kept = bytes_kept(level, taker, effort);
-        if (level != taker && level->region.bytes > kept + most) {
+        if (level != taker && bytes_of(level) > kept + most) {
             donor = level;
-            most = level->region.bytes - kept;
+            most = bytes_of(level) - kept;
         }
     }
     if (!donor)
         return 0;
-    size_t kept = psd_region_floor(&donor->region, donor->region.bytes - PSD_MIN(bytes, most));
-    PSD_TRY(psd_level_shrink(donor, PSD_MIN(psd_level_rows_in(donor, kept), donor->tier.capacity)));
+    PSD_TRY(psd_level_shrink(donor,
+                             psd_level_rows_cut_to(donor, bytes_of(donor) - PSD_MIN(bytes, most))));
     return 1;
 }
 
@@ -99,7 +108,7 @@ static int reclaim(psd_level *level, uint64_t bytes)
 
 static uint64_t bytes_within_reach(const psd_level *level)
 {
-    return level->region.bytes + psd_budget_room(budget_of(level));
+    return bytes_of(level) + psd_budget_room(budget_of(level));
 }
 
 static int make_room(psd_level *level, uint32_t target, uint32_t needed, psd_effort effort)
@@ -107,8 +116,8 @@ static int make_room(psd_level *level, uint32_t target, uint32_t needed, psd_eff
     psd_cache *cache = level->table->cache;
     for (;;) {
         uint64_t reach = bytes_within_reach(level);
-        uint64_t target_bytes = psd_footprint_rows(level->tier.layout, target);
-        uint64_t needed_bytes = psd_footprint_rows(level->tier.layout, needed);
+        uint64_t target_bytes = psd_level_bytes(level, target);
+        uint64_t needed_bytes = psd_level_bytes(level, needed);
         int rc = 0;
         if (reach < target_bytes)
             rc = psd_budget_trim(cache, level->which, level, target_bytes - reach, PSD_FAIR);
@@ -118,6 +127,17 @@ static int make_room(psd_level *level, uint32_t target, uint32_t needed, psd_eff
         if (rc <= 0)
             return rc;
     }
+}
+
+static uint32_t target_for(const psd_level *level, uint64_t wanted)
+{
+    const uint64_t capacity = level->tier.capacity;
+    uint64_t step = PSD_MIN(capacity / MOST_STEP_SHARE, STEP_BYTES / level->tier.stride);
+    step = PSD_MAX(PSD_MAX(step, capacity / LEAST_STEP_SHARE), LEAST_ROWS);
+    wanted = PSD_MAX(wanted, capacity + step);
+    if (wanted > psd_level_rows_in(level, bytes_within_reach(level)))
+        wanted = PSD_MAX(wanted, capacity + capacity / TAKEN_SHARE);
+    return (uint32_t)PSD_MIN(wanted, level->most_rows);
 }
 
 /* Grows towards `wanted` places, and fails unless there are `needed`. */
@@ -131,25 +151,24 @@ int psd_budget_grow(psd_level *level, uint64_t wanted, uint32_t needed, psd_effo
     level->most_needed = PSD_MAX(level->most_needed, needed);
     if (capacity >= PSD_MIN(wanted, level->most_rows))
         return 0;
-    /* Each growth builds a new index, which a GPU does in moments. */
-    uint32_t share = level->region.owner->is_host ? 4 : 16;
-    uint64_t step = level->region.bytes < DOUBLE_BELOW_BYTES ? capacity : capacity / share;
-    wanted = PSD_MAX(wanted, capacity + PSD_MAX(step, LEAST_ROWS));
     for (;;) {
-        uint32_t target = (uint32_t)PSD_MIN(wanted, level->most_rows);
+        uint32_t target = target_for(level, wanted);
         PSD_TRY(make_room(level, target, needed, effort));
-        target = PSD_MIN(target, psd_level_rows_in(level, bytes_within_reach(level)));
-        if (target < needed && effort != PSD_NEEDED)
+        const uint32_t most =
+            PSD_MIN(level->most_rows, psd_level_rows_in(level, bytes_within_reach(level)));
+        if (most < needed && effort != PSD_NEEDED)
             return PSD_ECROWDED;
-        if (target < needed)
+        if (most < needed)
             return psd_budget_too_small(level->table, level->which, needed, 0);
-        /* A new index is not worth a few more places. */
-        if (capacity >= needed && target < level->most_rows && target <= capacity + capacity / 64)
+        if (capacity >= needed && most < level->most_rows &&
+            most <= capacity + capacity / LAST_SHARE)
             return 0;
-        int rc = psd_level_resize(level, target);
+        /* A level that will grow no further gets the index that it is due. */
+        const bool last = most <= target + target / LAST_SHARE;
+        target = last ? most : target;
+        int rc = last ? psd_level_resize(level, target) : psd_level_extend(level, target);
         if (rc != PSD_ENOMEM)
             return rc;
-        psd_budget_refused(budget_of(level),
-                           psd_footprint_rows(level->tier.layout, target) - level->region.bytes);
+        psd_budget_refused(budget_of(level), psd_level_bytes(level, target) - bytes_of(level));
     }
 }

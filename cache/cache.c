@@ -84,10 +84,8 @@ static void destroy_table(psd_cache_table *table)
     for (psd_shuttle *s = cache->shuttles; s < cache->shuttles + PSD_SHUTTLES; s++)
         if (s->timed_for == table)
             s->timed_for = NULL;
-    for (int which = 0; which < PSD_LEVELS && idle; which++) {
-        cache->budgets[which].rows_bytes -= table->levels[which].region.bytes;
-        psd_region_fini(&table->levels[which].region);
-    }
+    for (int which = 0; which < PSD_LEVELS && idle; which++)
+        psd_level_fini(&table->levels[which]);
     if (idle)
         PSD_CALL(cache->backend, free, PSD_MEMORY_PINNED, table->skipped);
     psd_cache_table **link = &cache->tables;
@@ -208,6 +206,11 @@ static double share(uint64_t part, uint64_t whole)
     return whole ? (double)part / (double)whole : 0;
 }
 
+static uint64_t mapped_bytes(const psd_level *level)
+{
+    return level->region.bytes + level->directory.bytes;
+}
+
 int psd_cache_stats(psd_cache_table *table, psd_stats *stats)
 {
     psd_cache *cache = table->cache;
@@ -225,8 +228,8 @@ int psd_cache_stats(psd_cache_table *table, psd_stats *stats)
     psd_unlock(cache);
     stats->device_rows = table->levels[PSD_DEVICE].rows;
     stats->host_rows = table->levels[PSD_HOST].rows;
-    stats->device_bytes = table->levels[PSD_DEVICE].region.bytes;
-    stats->host_bytes = table->levels[PSD_HOST].region.bytes;
+    stats->device_bytes = mapped_bytes(&table->levels[PSD_DEVICE]);
+    stats->host_bytes = mapped_bytes(&table->levels[PSD_HOST]);
     stats->client_device_bytes = budgets[PSD_DEVICE].rows_bytes + budgets[PSD_DEVICE].scratch_bytes;
     stats->client_host_bytes = budgets[PSD_HOST].rows_bytes + cache->relay.region.bytes;
     for (const psd_shuttle *s = cache->shuttles; s < cache->shuttles + PSD_SHUTTLES; s++)

@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 
-#define CHUNKS_PER_GROWTH 8
+#define LEAST_CHUNKS 8
 #define LEAST_CHUNK ((size_t)4096)
 #define HUGE_PAGE ((size_t)2 << 20)
 
@@ -42,19 +42,29 @@ static int add_chunk(psd_region *region, size_t end)
 
 static void shrink(psd_region *region, size_t bytes)
 {
-    while (region->chunks) {
-        size_t begin = region->chunks > 1 ? region->ends[region->chunks - 2] : 0;
-        if (begin < bytes)
+    while (region->bytes > bytes) {
+        const size_t begin = region->chunks > 1 ? region->ends[region->chunks - 2] : 0;
+        if (begin < bytes && !region->exact)
             return;
-        uint8_t *start = region->base + page_end(region, begin);
-        size_t mapped = page_end(region, region->bytes) - page_end(region, begin);
+        const size_t end = PSD_MAX(begin, bytes);
+        uint8_t *start = region->base + page_end(region, end);
+        size_t mapped = page_end(region, region->bytes) - page_end(region, end);
         if (mapped && region->pinner)
             PSD_CALL(region->pinner, unpin, start);
         if (mapped)
             PSD_CALL(region->owner, unmap, start, mapped);
-        region->chunks--;
-        region->bytes = begin;
+        region->bytes = region->ends[region->chunks - 1] = end;
+        region->chunks -= end == begin;
     }
+}
+
+static size_t chunk_for(const psd_region *region, size_t bytes)
+{
+    if (region->one_piece)
+        return bytes;
+    if (region->exact && !region->owner->is_host)
+        return region->owner->page_bytes;
+    return PSD_MAX(psd_div_up(bytes, LEAST_CHUNKS), LEAST_CHUNK);
 }
 
 int psd_region_resize(psd_region *region, size_t bytes)
@@ -66,7 +76,9 @@ int psd_region_resize(psd_region *region, size_t bytes)
     }
     if (bytes > region->most_bytes)
         return psd_fail(PSD_ENOMEM, "%s has less than %zu bytes", region->owner->name, bytes);
-    size_t *ends = realloc(region->ends, (region->chunks + CHUNKS_PER_GROWTH) * sizeof *ends);
+    const size_t chunk = chunk_for(region, bytes);
+    const size_t chunks = region->chunks + psd_div_up(bytes - before, chunk);
+    size_t *ends = realloc(region->ends, chunks * sizeof *ends);
     if (!ends)
         return psd_fail(PSD_ENOMEM, "no memory to grow a cache");
     region->ends = ends;
@@ -75,11 +87,8 @@ int psd_region_resize(psd_region *region, size_t bytes)
         PSD_TRY(PSD_CALL(region->owner, reserve, page_end(region, region->most_bytes), &base));
         region->base = base;
     }
-    size_t chunk = PSD_MAX(psd_div_up(bytes, CHUNKS_PER_GROWTH), LEAST_CHUNK);
-    if (region->one_piece) {
+    if (region->one_piece)
         shrink(region, before = 0);
-        chunk = bytes;
-    }
     while (region->bytes < bytes) {
         int rc = add_chunk(region, PSD_MIN(region->bytes + chunk, bytes));
         if (rc < 0) {

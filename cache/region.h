@@ -1,7 +1,7 @@
 /* region.h: memory that grows and shrinks at its end, and never moves.
  *
  * Kernels may thus read a cache's rows while it grows. Memory is mapped in chunks of at most an
- * eighth of the region, and only whole chunks go back. */
+ * eighth of the region, and only whole chunks go back, unless the region is exact. */
 #ifndef PSD_CACHE_REGION_H
 #define PSD_CACHE_REGION_H
 
@@ -14,6 +14,7 @@ typedef struct psd_region {
     psd_backend *pinner; /* the device that must reach this host memory, or NULL */
     psd_pool *pool;
     bool one_piece; /* as the copy engine needs of pinned memory. It loses its contents to grow. */
+    bool exact;     /* it shrinks to any size, for which a GPU maps it page by page. Not pinned. */
     size_t most_bytes;
 
     uint8_t *base;

@@ -42,8 +42,10 @@ typedef struct psd_level {
     psd_cache_table *table;
     int which;
     psd_tier tier;
-    psd_region region; /* rows, entries, index */
+    psd_region region;    /* the rows */
+    psd_region directory; /* the index, then the entries */
     uint32_t rows;
+    uint32_t indexed;     /* the capacity that the index was built for */
     uint32_t most_rows;   /* the user's cap */
     uint32_t most_needed; /* by one batch so far */
     uint32_t cursor;      /* where the next search for victims starts */
@@ -253,10 +255,18 @@ int psd_budget_trim(psd_cache *cache, int which, const psd_level *taker, uint64_
                     psd_effort effort);
 int psd_budget_grow(psd_level *level, uint64_t wanted, uint32_t needed, psd_effort effort);
 
-/* level.c */
+/* growth.c */
 void psd_level_init(psd_level *level, psd_cache_table *table, int which);
+void psd_level_fini(psd_level *level);
+/* What its budget counts, once it has grown to this capacity; and the inverse. */
+uint64_t psd_level_bytes(const psd_level *level, uint32_t capacity);
 uint32_t psd_level_rows_in(const psd_level *level, uint64_t bytes);
+/* A capacity to shrink to, so that it takes at most `bytes`. */
+uint32_t psd_level_rows_cut_to(const psd_level *level, uint64_t bytes);
 int psd_level_resize(psd_level *level, uint32_t capacity); /* drops the rows beyond it */
+int psd_level_extend(psd_level *level, uint32_t capacity); /* lets the index lag */
+
+/* level.c */
 int psd_level_await(psd_level *level);
 void psd_level_tick(psd_level *level);
 int psd_level_choose(psd_level *level, psd_choice choice, uint32_t *evictions);

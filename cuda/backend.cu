@@ -199,10 +199,7 @@ static int start(psd_cuda *cuda)
     PSD_TRY(PSD_CALL(backend, alloc, PSD_MEMORY_DEVICE, sizeof *cuda->swap, (void **)&cuda->swap));
     PSD_TRY(PSD_CALL(backend, alloc, PSD_MEMORY_DEVICE, sizeof *cuda->tallies,
                      (void **)&cuda->tallies));
-    PSD_TRY(psd_cuda_check(
-        backend,
-        cudaMemsetAsync(cuda->tallies, 0, sizeof(psd_tallies), (cudaStream_t)backend->index_stream),
-        "clear memory"));
+    PSD_TRY(PSD_CALL(backend, clear, cuda->tallies, sizeof *cuda->tallies));
     return psd_cuda_measure_memory(cuda);
 }
 

@@ -116,11 +116,7 @@ static __device__ void publish_count(psd_tallies *tallies, uint32_t *count)
 static __global__ void link_entries(psd_tier tier, psd_tallies *tallies, uint32_t *rows)
 {
     const uint32_t place = (uint32_t)psd_thread_index();
-    psd_entry entry = {};
-    if (place < tier.used)
-        entry = tier.entries[place];
-    else if (place < tier.capacity)
-        tier.entries[place] = entry;
+    const psd_entry entry = place < tier.used ? tier.entries[place] : psd_entry{};
     psd_tier_link(&tier, entry, place);
     uint32_t count = __syncthreads_count(psd_mark_uses(entry.mark));
     if (threadIdx.x == 0)
@@ -130,12 +126,7 @@ static __global__ void link_entries(psd_tier tier, psd_tallies *tallies, uint32_
 
 static int reindex(psd_backend *backend, const psd_tier *tier, uint32_t *rows)
 {
-    PSD_TRY(psd_cuda_check(backend,
-                           cudaMemsetAsync(tier->index.buckets, 0,
-                                           tier->index.bucket_count * sizeof(psd_tag_bucket),
-                                           (cudaStream_t)backend->index_stream),
-                           "clear the index"));
-    return psd_launch_for(backend, backend->index_stream, tier->capacity, link_entries, *tier,
+    return psd_launch_for(backend, backend->index_stream, tier->used, link_entries, *tier,
                           psd_cuda_of(backend)->tallies, rows);
 }
 

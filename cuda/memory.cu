@@ -24,6 +24,13 @@ static int copy(psd_backend *backend, void *to, const void *from, size_t bytes, 
         backend, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, (cudaStream_t)stream), "copy");
 }
 
+static int clear(psd_backend *backend, void *memory, size_t bytes)
+{
+    return psd_cuda_check(backend,
+                          cudaMemsetAsync(memory, 0, bytes, (cudaStream_t)backend->index_stream),
+                          "clear memory");
+}
+
 /* A kernel that meets a host pointer ruins the process's context, so every array is checked.
  * Asking the driver each time would cost more than a small step. */
 static bool reaches(psd_backend *backend, const void *memory)
@@ -117,6 +124,7 @@ void psd_cuda_memory_ops(psd_backend_ops *ops)
     ops->alloc = alloc;
     ops->free = release;
     ops->copy = copy;
+    ops->clear = clear;
     ops->reaches = reaches;
     ops->reserve = reserve;
     ops->unreserve = unreserve;

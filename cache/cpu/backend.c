@@ -49,9 +49,31 @@ static void release(psd_backend *backend, psd_memory kind, void *memory)
     free(memory);
 }
 
+typedef struct span {
+    uint8_t *to;
+    const uint8_t *from;
+} span;
+
+static void copy_part(void *context, size_t begin, size_t end)
+{
+    const span *s = context;
+    memcpy(s->to + begin, s->from + begin, end - begin);
+}
+
 static int copy(psd_backend *backend, void *to, const void *from, size_t bytes, psd_stream stream)
 {
-    memcpy(to, from, bytes);
+    psd_pool_run(psd_cpu_pool(backend), bytes, HUGE_PAGE, copy_part, &(span){to, from});
+    return 0;
+}
+
+static void clear_part(void *memory, size_t begin, size_t end)
+{
+    memset((uint8_t *)memory + begin, 0, end - begin);
+}
+
+static int clear(psd_backend *backend, void *memory, size_t bytes)
+{
+    psd_pool_run(psd_cpu_pool(backend), bytes, HUGE_PAGE, clear_part, memory);
     return 0;
 }
 
@@ -172,6 +194,7 @@ static const psd_backend_ops ops = {
     .alloc = alloc,
     .free = release,
     .copy = copy,
+    .clear = clear,
     .reaches = reaches,
     .reserve = reserve,
     .unreserve = unreserve,

@@ -2,8 +2,6 @@
 #include "cache/cpu/group.h"
 #include "cache/cpu/search.h"
 
-#define CLEAR_GRAIN 32768
-
 typedef struct job {
     const psd_tier *tier;
     const psd_plan *plan;
@@ -120,12 +118,6 @@ int psd_cpu_locate(psd_backend *backend, const psd_tier *tier, const psd_roster 
     return 0;
 }
 
-static void clear_buckets(void *context, size_t begin, size_t end)
-{
-    const job *j = context;
-    memset(j->tier->index.buckets + begin, 0, (end - begin) * sizeof(psd_tag_bucket));
-}
-
 static void link_entries(void *context, size_t begin, size_t end)
 {
     job *j = context;
@@ -140,8 +132,6 @@ static void link_entries(void *context, size_t begin, size_t end)
 int psd_cpu_reindex(psd_backend *backend, const psd_tier *tier, uint32_t *rows)
 {
     job j = {.tier = tier};
-    memset(tier->entries + tier->used, 0, (tier->capacity - tier->used) * sizeof(psd_entry));
-    psd_pool_run(psd_cpu_pool(backend), tier->index.bucket_count, CLEAR_GRAIN, clear_buckets, &j);
     psd_pool_run(psd_cpu_pool(backend), tier->used, PSD_CPU_BATCH, link_entries, &j);
     *rows = j.count;
     return 0;
