@@ -39,7 +39,7 @@ typedef struct psd_roster {
     uint32_t *places;
 } psd_roster;
 
-/* A pull's or a push's view of its ticket. */
+/* A pull's or a push's view of its batch. */
 typedef struct psd_pass {
     const psd_plan *plan;
     const psd_plan_head *head; /* in host memory, with the report */
@@ -47,6 +47,14 @@ typedef struct psd_pass {
     const psd_tier *tier;      /* only its rows, layout and stride */
     psd_stream stream;
 } psd_pass;
+
+/* Where a plan's distinct keys go, each rank's together. The arrays are in device memory. */
+typedef struct psd_deal {
+    uint32_t ranks;
+    uint64_t *keys;
+    int64_t *counts; /* by rank; all -1 if the batch has a fault */
+    psd_plan_report *report;
+} psd_deal;
 
 typedef struct psd_backend_ops {
     void (*close)(psd_backend *);
@@ -59,7 +67,7 @@ typedef struct psd_backend_ops {
     int (*alloc)(psd_backend *, psd_memory, size_t bytes, void **memory);
     void (*free)(psd_backend *, psd_memory, void *memory);
     int (*copy)(psd_backend *, void *to, const void *from, size_t bytes, psd_stream);
-    int (*clear)(psd_backend *, void *memory, size_t bytes); /* on the index stream */
+    int (*clear)(psd_backend *, void *memory, size_t bytes, psd_stream);
     bool (*reaches)(psd_backend *, const void *memory);
     int (*reserve)(psd_backend *, size_t bytes, void **addresses);
     void (*unreserve)(psd_backend *, void *addresses, size_t bytes);
@@ -113,6 +121,11 @@ typedef struct psd_backend_ops {
     /* On the caller's stream. */
     int (*pool)(psd_backend *, const psd_pass *, bool existing_only);
     int (*update)(psd_backend *, const psd_pass *, const psd_rule *, uint64_t *skipped);
+    /* Builds a plan, and gives each leader its position among the dealt keys as its place. */
+    int (*deal)(psd_backend *, psd_planner *, const psd_plan *, const psd_plan_head *head,
+                const psd_deal *, psd_stream);
+    /* Writes each leader's summed gradient at its place, whose row has no state and no tail. */
+    int (*sum)(psd_backend *, const psd_pass *);
     int (*route)(psd_backend *, const uint64_t *keys, size_t count, uint32_t ranks, int32_t *owners,
                  psd_stream);
 } psd_backend_ops;

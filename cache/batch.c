@@ -62,37 +62,37 @@ static psd_plan_slot restate(const psd_slot *slot, uint32_t first_bag)
     };
 }
 
-static int make_slot_room(psd_cache_ticket *ticket, uint32_t slots)
+static int make_slot_room(psd_outline *outline, uint32_t slots)
 {
-    if (ticket->head && slots <= ticket->slot_room)
+    if (outline->head && slots <= outline->slot_room)
         return 0;
-    free(ticket->head);
-    ticket->head = malloc(psd_plan_head_bytes(slots) + slots * sizeof(psd_port));
-    if (!ticket->head)
+    free(outline->head);
+    outline->head = malloc(psd_plan_head_bytes(slots) + slots * sizeof(psd_port));
+    if (!outline->head)
         return psd_fail(PSD_ENOMEM, "no memory for a batch's %u slots", slots);
-    ticket->ports = (psd_port *)(psd_plan_head_slots(ticket->head) + slots + 1);
-    ticket->slot_room = slots;
+    outline->ports = (psd_port *)(psd_plan_head_slots(outline->head) + slots + 1);
+    outline->slot_room = slots;
     return 0;
 }
 
-int psd_batch_describe(psd_cache_ticket *ticket, const psd_batch *batch)
+int psd_batch_describe(psd_backend *backend, const psd_table_spec *spec, const psd_batch *batch,
+                       psd_outline *outline)
 {
-    const psd_table_spec *spec = &ticket->table->spec;
     if (batch->slot_count > PSD_MAX_SLOTS)
         return psd_fail(PSD_EINVAL, "%zu slots are more than the limit of %d", batch->slot_count,
                         PSD_MAX_SLOTS);
     if (batch->slot_count && !batch->slots)
         return psd_fail(PSD_EINVAL, "the batch's slots are NULL");
     const uint32_t count = (uint32_t)batch->slot_count;
-    PSD_TRY(make_slot_room(ticket, count));
+    PSD_TRY(make_slot_room(outline, count));
 
-    psd_plan_slot *slots = psd_plan_head_slots(ticket->head);
+    psd_plan_slot *slots = psd_plan_head_slots(outline->head);
     size_t keys = 0;
     size_t bags = 0;
     uint32_t most_bags = 1;
     uint32_t traits = batch->evaluate ? 0 : PSD_PLAN_SORTED;
     for (uint32_t s = 0; s < count; s++) {
-        PSD_TRY(check_slot(ticket->table->cache->backend, batch, s));
+        PSD_TRY(check_slot(backend, batch, s));
         slots[s] = restate(&batch->slots[s], (uint32_t)bags);
         keys += slots[s].count;
         bags += slots[s].bags;
@@ -110,7 +110,7 @@ int psd_batch_describe(psd_cache_ticket *ticket, const psd_batch *batch)
     if ((uint64_t)count << bag_bits > UINT64_C(1) << 32)
         return psd_fail(PSD_EINVAL, "with a slot of %u bags, a batch has at most %u slots, not %u",
                         most_bags, 1U << (32 - bag_bits), count);
-    *ticket->head = (psd_plan_head){
+    *outline->head = (psd_plan_head){
         .padding_key = spec->padding_key,
         .slot_count = count,
         .key_count = (uint32_t)keys,
@@ -122,33 +122,31 @@ int psd_batch_describe(psd_cache_ticket *ticket, const psd_batch *batch)
         .no_last_offset = batch->no_last_offset,
         .views = batch->key_count != 0,
     };
-    ticket->shape = psd_plan_shape_of((uint32_t)keys, (uint32_t)bags, count, spec->width, traits);
+    outline->shape = psd_plan_shape_of((uint32_t)keys, (uint32_t)bags, count, spec->width, traits);
     return 0;
 }
 
-int psd_batch_ports(const psd_cache_ticket *ticket, const psd_matrix *matrices,
-                    const int32_t *slot_ids, psd_port *ports)
+int psd_batch_ports(psd_backend *backend, const psd_table_spec *spec, const psd_matrix *matrices,
+                    const int32_t *slot_ids, const psd_outline *outline)
 {
-    const psd_table_spec *spec = &ticket->table->spec;
-    const psd_plan_slot *slots = psd_plan_head_slots(ticket->head);
-    if (ticket->shape.slots && !matrices)
+    const psd_plan_slot *slots = psd_plan_head_slots(outline->head);
+    if (outline->shape.slots && !matrices)
         return psd_fail(PSD_EINVAL, "the slots' matrices are NULL");
     if (slot_ids && spec->optimizer.kind != PSD_CTR)
         return psd_fail(PSD_EINVAL, "only a push to a ctr table takes slot_ids");
-    for (uint32_t s = 0; s < ticket->shape.slots; s++) {
+    for (uint32_t s = 0; s < outline->shape.slots; s++) {
         size_t stride = matrices[s].stride ? matrices[s].stride : spec->width;
         if (stride < spec->width || stride > UINT32_MAX)
             return psd_fail(PSD_EINVAL,
                             "slot %u: the stride is %zu, and must be from the width, %u, to %u", s,
                             stride, spec->width, UINT32_MAX);
         if (slots[s].bags)
-            PSD_TRY(check_array(ticket->table->cache->backend, s, "data", matrices[s].data,
-                                sizeof(float)));
+            PSD_TRY(check_array(backend, s, "data", matrices[s].data, sizeof(float)));
         int32_t id = slot_ids ? slot_ids[s] : (int32_t)s;
         if (id < 0 || id > PSD_MAX_SLOT_ID)
             return psd_fail(PSD_EINVAL, "slot %u: the slot id is %d, and must be from 0 to %d", s,
                             id, PSD_MAX_SLOT_ID);
-        ports[s] = (psd_port){matrices[s].data, (uint32_t)stride, id};
+        outline->ports[s] = (psd_port){matrices[s].data, (uint32_t)stride, id};
     }
     return 0;
 }

@@ -107,6 +107,7 @@ void psd_cache_close(psd_cache *cache)
         pthread_join(cache->thread, NULL);
     psd_host_settle(cache);
     bool entered = PSD_CALL(backend, enter, backend->index_stream) == 0;
+    psd_routers_close(cache);
     while (cache->tables)
         destroy_table(cache->tables);
     /* Freeing device memory waits for the device, with no deadline. */

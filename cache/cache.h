@@ -64,6 +64,15 @@ int psd_cache_push(psd_cache_table *table, const psd_gradient *gradients, size_t
                    const psd_update *update, psd_stream stream);
 int psd_cache_release(psd_cache_table *table, psd_ticket ticket);
 
+/* The router only remembers the client. A pass pools the rows, or overwrites them with sums. */
+int psd_cache_router_open(psd_cache_table *table, psd_client *client, psd_router **router);
+void psd_cache_router_close(psd_router *router);
+psd_client *psd_cache_router_client(const psd_router *router);
+int psd_cache_router_plan(psd_router *router, const psd_batch *batch, uint32_t ranks,
+                          uint64_t *keys, int64_t *counts, psd_stream stream);
+int psd_cache_router_pass(psd_router *router, const psd_matrix *rows, const psd_matrix *slots,
+                          bool sums, psd_stream stream);
+
 int psd_cache_get(psd_cache_table *table, const uint64_t *keys, size_t count, float *weights,
                   float *state, bool *found);
 int psd_cache_set(psd_cache_table *table, const uint64_t *keys, size_t count, const float *weights,

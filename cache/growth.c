@@ -112,7 +112,7 @@ static int move_entries(psd_backend *backend, const psd_tier *from, const psd_ti
 static int empty_entries(psd_backend *backend, const psd_tier *tier, uint32_t first)
 {
     return PSD_CALL(backend, clear, tier->entries + first,
-                    (tier->capacity - first) * sizeof(psd_entry));
+                    (tier->capacity - first) * sizeof(psd_entry), backend->index_stream);
 }
 
 static int reindex(psd_level *level, const psd_tier *to)
@@ -121,7 +121,8 @@ static int reindex(psd_level *level, const psd_tier *to)
     uint32_t *rows = &level->table->cache->results->count;
     PSD_TRY(move_entries(backend, &level->tier, to));
     PSD_TRY(empty_entries(backend, to, to->used));
-    PSD_TRY(PSD_CALL(backend, clear, to->index.buckets, index_bytes(to->capacity)));
+    PSD_TRY(PSD_CALL(backend, clear, to->index.buckets, index_bytes(to->capacity),
+                     backend->index_stream));
     PSD_TRY(PSD_CALL(backend, reindex, to, rows));
     PSD_TRY(psd_level_await(level));
     level->rows = *rows;

@@ -33,7 +33,7 @@ static int plan(psd_cache_ticket *ticket, psd_effort effort)
     int rc = psd_workspace_get(ticket, effort, &workspace);
     if (rc == 0)
         rc = psd_break(cache, PSD_CALL(cache->backend, plan, workspace->planner, &workspace->plan,
-                                       ticket->head, ticket->input, ticket->indexed));
+                                       ticket->batch.head, ticket->input, ticket->indexed));
     if (ticket == cache->placing)
         ticket->table->stats.plan_ns += psd_now_ns() - start;
     psd_lock(cache);
@@ -81,9 +81,9 @@ static int probe(psd_cache_ticket *ticket)
         PSD_CALL(backend, probe, &level->tier, &ticket->workspace->plan, &cache->results->report));
     PSD_TRY(PSD_CALL(backend, record, ticket->indexed, backend->index_stream));
     PSD_TRY(psd_await(cache, ticket->indexed, plan_arrival));
-    psd_plan_report report = ticket->head->report = cache->results->report;
+    psd_plan_report report = ticket->batch.head->report = cache->results->report;
     table->stats.plan_ns += psd_now_ns() - start;
-    PSD_TRY(psd_batch_fault(ticket->head));
+    PSD_TRY(psd_batch_fault(ticket->batch.head));
     if (!ticket->counted) {
         ticket->counted = true;
         ticket->uncounted = report.misses;
@@ -100,7 +100,7 @@ static int try_to_place(psd_cache_ticket *ticket, psd_effort effort)
     psd_cache *cache = ticket->table->cache;
     psd_backend *backend = cache->backend;
     PSD_TRY(probe(ticket));
-    int rc = ticket->head->report.misses ? psd_swap_in(ticket, effort) : 0;
+    int rc = ticket->batch.head->report.misses ? psd_swap_in(ticket, effort) : 0;
     /* Even a row that hit may still be on its way, for an earlier ticket. */
     PSD_TRY(psd_break(cache, PSD_CALL(backend, record, ticket->ready, backend->swap_stream)));
     return rc;

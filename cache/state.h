@@ -104,15 +104,20 @@ typedef struct psd_relay {
     uint32_t fixed_share;
 } psd_relay;
 
+/* A caller's batch, checked and restated in host memory. */
+typedef struct psd_outline {
+    psd_plan_shape shape;
+    psd_plan_head *head;
+    psd_port *ports;    /* in the same block */
+    uint32_t slot_room; /* in those two */
+} psd_outline;
+
 typedef struct psd_cache_ticket {
     TAILQ_ENTRY(psd_cache_ticket) in_cache, in_table, among_ended; /* a spare one uses the first */
     psd_ticket id;
     psd_cache_table *table;
     bool merged; /* from others, for one push */
-    psd_plan_shape shape;
-    psd_plan_head *head;
-    psd_port *ports;
-    uint32_t slot_room; /* in those two */
+    psd_outline batch;
     psd_event *input;   /* the keys are written */
     psd_event *indexed; /* its last plan or probe is done */
     psd_event *ready;   /* its rows have arrived */
@@ -171,6 +176,7 @@ struct psd_cache {
     pthread_mutex_t calls;
     psd_event *call_event;
     struct psd_merger *merger; /* room to join the tickets of one push */
+    LIST_HEAD(, psd_router) routers;
 
     psd_cache_table *tables;
     psd_budget budgets[PSD_LEVELS];
@@ -218,10 +224,15 @@ int psd_await_index(psd_cache *cache);
 int psd_await_swaps(psd_cache *cache);
 
 /* batch.c */
-int psd_batch_describe(psd_cache_ticket *ticket, const psd_batch *batch);
-int psd_batch_ports(const psd_cache_ticket *ticket, const psd_matrix *matrices,
-                    const int32_t *slot_ids, psd_port *ports);
+int psd_batch_describe(psd_backend *backend, const psd_table_spec *spec, const psd_batch *batch,
+                       psd_outline *outline);
+/* Fills in its ports. */
+int psd_batch_ports(psd_backend *backend, const psd_table_spec *spec, const psd_matrix *matrices,
+                    const int32_t *slot_ids, const psd_outline *outline);
 int psd_batch_fault(const psd_plan_head *head);
+
+/* router.c */
+void psd_routers_close(psd_cache *cache);
 
 /* ticket.c. Those that return 1 or 0 say whether they found anything to do. */
 int psd_ticket_open(psd_cache_table *table, const psd_batch *batch, psd_stream stream, bool merged,
@@ -242,7 +253,11 @@ void psd_tickets_free_spare(psd_cache *cache);
 void *psd_look_ahead(void *context);
 int psd_ticket_hold(psd_cache_ticket *ticket); /* leaves it placed and active */
 
-/* workspace.c */
+/* workspace.c. The first four know nothing of the budget, and need no baton. */
+size_t psd_workspace_bytes(psd_cache *cache, psd_plan_shape shape);
+int psd_workspace_init(psd_cache *cache, size_t bytes, psd_workspace *workspace);
+void psd_workspace_shape(psd_cache *cache, psd_workspace *workspace, psd_plan_shape shape);
+void psd_workspace_fini(psd_cache *cache, psd_workspace *workspace);
 int psd_workspace_get(psd_cache_ticket *ticket, psd_effort effort, psd_workspace **workspace);
 void psd_workspace_put(psd_cache *cache, psd_workspace *workspace);
 bool psd_workspace_drop_idle(psd_cache *cache);

@@ -25,9 +25,10 @@ static int queue_pass(psd_cache_ticket *ticket, const psd_rule *rule, psd_stream
     /* The baton's holder may be changing the rest of the tier. */
     const psd_tier *tier = &table->levels[PSD_DEVICE].tier;
     psd_tier rows = {.layout = tier->layout, .stride = tier->stride};
-    if (ticket->head->report.distinct)
+    if (ticket->batch.head->report.distinct)
         rows.rows = table->levels[PSD_DEVICE].region.base;
-    psd_pass pass = {&ticket->workspace->plan, ticket->head, ticket->ports, &rows, stream};
+    psd_pass pass = {&ticket->workspace->plan, ticket->batch.head, ticket->batch.ports, &rows,
+                     stream};
     const uint64_t stream_id = PSD_CALL(backend, stream_id, stream);
     if (!ticket->awaited)
         PSD_TRY(PSD_CALL(backend, follow, stream, ticket->ready));
@@ -36,7 +37,7 @@ static int queue_pass(psd_cache_ticket *ticket, const psd_rule *rule, psd_stream
     if (rule)
         PSD_TRY(PSD_CALL(backend, update, &pass, rule, table->skipped));
     else
-        PSD_TRY(PSD_CALL(backend, pool, &pass, !(ticket->shape.traits & PSD_PLAN_SORTED)));
+        PSD_TRY(PSD_CALL(backend, pool, &pass, !(ticket->batch.shape.traits & PSD_PLAN_SORTED)));
     table->last_use = ticket->used;
     table->last_stream = stream_id;
     ticket->awaited = true;
@@ -65,7 +66,7 @@ static int pull(psd_cache_table *table, psd_ticket id, const psd_matrix *outputs
 {
     psd_cache_ticket *ticket;
     PSD_TRY(psd_ticket_find(table, id, &ticket));
-    PSD_TRY(psd_batch_ports(ticket, outputs, NULL, ticket->ports));
+    PSD_TRY(psd_batch_ports(table->cache->backend, &table->spec, outputs, NULL, &ticket->batch));
     return run_pass(ticket, NULL, stream);
 }
 
@@ -79,10 +80,11 @@ int psd_cache_pull(psd_cache_table *table, psd_ticket ticket, const psd_matrix *
 static int find_part(psd_cache_table *table, const psd_gradient *gradient, psd_cache_ticket **part)
 {
     PSD_TRY(psd_ticket_find(table, gradient->ticket, part));
-    if (!((*part)->shape.traits & PSD_PLAN_SORTED))
+    if (!((*part)->batch.shape.traits & PSD_PLAN_SORTED))
         return psd_fail(PSD_EINVAL, "ticket %" PRIu64 " is for evaluation, and takes no push",
                         gradient->ticket);
-    return psd_batch_ports(*part, gradient->slots, gradient->slot_ids, (*part)->ports);
+    return psd_batch_ports(table->cache->backend, &table->spec, gradient->slots, gradient->slot_ids,
+                           &(*part)->batch);
 }
 
 /* Several tickets make one batch, whose slots are views of the keys that their plans gathered. */
@@ -95,7 +97,7 @@ typedef struct psd_merger {
 
 static int add_part(merger *m, psd_cache_ticket *part)
 {
-    if (m->batch.slot_count + part->shape.slots > PSD_MAX_SLOTS)
+    if (m->batch.slot_count + part->batch.shape.slots > PSD_MAX_SLOTS)
         return psd_fail(PSD_EINVAL, "the tickets of one push have more than %d slots together",
                         PSD_MAX_SLOTS);
     psd_lock(part->table->cache);
@@ -106,18 +108,18 @@ static int add_part(merger *m, psd_cache_ticket *part)
         let_go(part, false);
     }
     const psd_plan *plan = &part->workspace->plan;
-    const psd_plan_slot *slots = psd_plan_head_slots(part->head);
-    for (uint32_t s = 0; s < part->shape.slots; s++) {
-        m->ports[m->batch.slot_count] = part->ports[s];
+    const psd_plan_slot *slots = psd_plan_head_slots(part->batch.head);
+    for (uint32_t s = 0; s < part->batch.shape.slots; s++) {
+        m->ports[m->batch.slot_count] = part->batch.ports[s];
         m->slots[m->batch.slot_count++] = (psd_slot){
             .keys = plan->keys,
-            .count = part->head->key_count,
+            .count = part->batch.head->key_count,
             .offsets = plan->bag_starts + slots[s].first_bag,
             .bags = slots[s].bags,
             .weights = plan->scales,
         };
     }
-    m->batch.key_count += part->head->key_count;
+    m->batch.key_count += part->batch.head->key_count;
     return 0;
 }
 
@@ -139,7 +141,7 @@ static int push_merged(psd_cache_table *table, merger *m, const psd_gradient *gr
     /* Its keys are there already, so it need not wait for the caller's stream. */
     psd_cache_ticket *merged;
     PSD_TRY(psd_ticket_open(table, &m->batch, cache->backend->index_stream, true, &merged));
-    memcpy(merged->ports, m->ports, m->batch.slot_count * sizeof *m->ports);
+    memcpy(merged->batch.ports, m->ports, m->batch.slot_count * sizeof *m->ports);
     int rc = run_pass(merged, rule, stream);
     if (rc < 0) {
         psd_break(cache, psd_ticket_release(merged));

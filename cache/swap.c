@@ -121,7 +121,7 @@ int psd_swap_in(psd_cache_ticket *ticket, psd_effort effort)
     psd_cache_table *table = ticket->table;
     psd_level *device = &table->levels[PSD_DEVICE];
     psd_level *host = &table->levels[PSD_HOST];
-    const psd_plan_report report = ticket->head->report;
+    const psd_plan_report report = ticket->batch.head->report;
     uint64_t wanted = (uint64_t)device->tier.used + report.misses;
     PSD_TRY(psd_budget_grow(device, wanted, report.distinct, effort));
     uint32_t most = report.misses;

@@ -13,7 +13,7 @@ static void destroy(psd_cache *cache, psd_cache_ticket *ticket)
     for (size_t i = 0; i < PSD_COUNT_OF(events); i++)
         if (events[i])
             PSD_CALL(cache->backend, event_close, events[i]);
-    free(ticket->head);
+    free(ticket->batch.head);
     free(ticket);
 }
 
@@ -53,7 +53,7 @@ int psd_ticket_open(psd_cache_table *table, const psd_batch *batch, psd_stream s
     ticket->uncounted = 0;
     ticket->placed = ticket->keys_gone = ticket->closing = ticket->ended = false;
     ticket->error.code = 0;
-    int rc = psd_batch_describe(ticket, batch);
+    int rc = psd_batch_describe(cache->backend, &table->spec, batch, &ticket->batch);
     if (rc == 0)
         rc = PSD_CALL(cache->backend, record, ticket->input, stream);
 

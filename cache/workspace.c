@@ -5,29 +5,57 @@
 
 #define MOST_IDLE_USES PSD_MAX_TICKETS /* of others, after which an idle workspace is freed */
 
-static void destroy(psd_cache *cache, psd_workspace *workspace)
+size_t psd_workspace_bytes(psd_cache *cache, psd_plan_shape shape)
+{
+    psd_plan measured;
+    return psd_plan_lay_out(shape, PSD_CALL(cache->backend, temporary_bytes, shape.keys), NULL,
+                            &measured);
+}
+
+void psd_workspace_shape(psd_cache *cache, psd_workspace *workspace, psd_plan_shape shape)
+{
+    psd_plan_lay_out(shape, PSD_CALL(cache->backend, temporary_bytes, shape.keys),
+                     workspace->memory, &workspace->plan);
+}
+
+void psd_workspace_fini(psd_cache *cache, psd_workspace *workspace)
 {
     if (workspace->planner)
         PSD_CALL(cache->backend, planner_close, workspace->planner);
     if (workspace->memory)
         PSD_CALL(cache->backend, free, PSD_MEMORY_DEVICE, workspace->memory);
+    *workspace = (psd_workspace){0};
+}
+
+int psd_workspace_init(psd_cache *cache, size_t bytes, psd_workspace *workspace)
+{
+    *workspace = (psd_workspace){.bytes = bytes};
+    int rc = PSD_CALL(cache->backend, planner_open, &workspace->planner);
+    if (rc == 0)
+        rc = PSD_CALL(cache->backend, alloc, PSD_MEMORY_DEVICE, bytes, &workspace->memory);
+    if (rc < 0)
+        psd_workspace_fini(cache, workspace);
+    return rc;
+}
+
+static void destroy(psd_cache *cache, psd_workspace *workspace)
+{
     cache->budgets[PSD_DEVICE].scratch_bytes -= workspace->bytes;
+    psd_workspace_fini(cache, workspace);
     free(workspace);
 }
 
 static int create(psd_cache *cache, size_t bytes, psd_workspace **out)
 {
-    psd_workspace *workspace = calloc(1, sizeof *workspace);
+    psd_workspace *workspace = malloc(sizeof *workspace);
     if (!workspace)
         return psd_fail(PSD_ENOMEM, "no memory for a batch's plan");
-    int rc = PSD_CALL(cache->backend, planner_open, &workspace->planner);
-    if (rc == 0)
-        rc = PSD_CALL(cache->backend, alloc, PSD_MEMORY_DEVICE, bytes, &workspace->memory);
+    int rc = psd_workspace_init(cache, bytes, workspace);
     if (rc < 0) {
-        destroy(cache, workspace);
+        free(workspace);
         return rc;
     }
-    cache->budgets[PSD_DEVICE].scratch_bytes += workspace->bytes = bytes;
+    cache->budgets[PSD_DEVICE].scratch_bytes += bytes;
     *out = workspace;
     return 0;
 }
@@ -98,7 +126,7 @@ static int obtain(psd_cache_ticket *ticket, size_t bytes, psd_effort effort, psd
 {
     psd_cache *cache = ticket->table->cache;
     psd_budget *budget = &cache->budgets[PSD_DEVICE];
-    while (!take_idle(cache, ticket->shape, bytes, out)) {
+    while (!take_idle(cache, ticket->batch.shape, bytes, out)) {
         if (bytes <= psd_budget_room(budget) &&
             (effort == PSD_NEEDED || is_modest(budget, bytes))) {
             int rc = create(cache, bytes, out);
@@ -112,7 +140,8 @@ static int obtain(psd_cache_ticket *ticket, size_t bytes, psd_effort effort, psd
         if (rc == 0 && effort != PSD_NEEDED)
             return PSD_ECROWDED;
         if (rc == 0)
-            return psd_budget_too_small(ticket->table, PSD_DEVICE, ticket->head->key_count, bytes);
+            return psd_budget_too_small(ticket->table, PSD_DEVICE, ticket->batch.head->key_count,
+                                        bytes);
     }
     return 0;
 }
@@ -121,12 +150,9 @@ int psd_workspace_get(psd_cache_ticket *ticket, psd_effort effort, psd_workspace
 {
     psd_cache *cache = ticket->table->cache;
     drop_idle(cache, MOST_IDLE_USES);
-    if (take_idle(cache, ticket->shape, 0, out))
+    if (take_idle(cache, ticket->batch.shape, 0, out))
         return 0;
-    size_t temporary_bytes = PSD_CALL(cache->backend, temporary_bytes, ticket->shape.keys);
-    psd_plan measured;
-    size_t bytes = psd_plan_lay_out(ticket->shape, temporary_bytes, NULL, &measured);
-    PSD_TRY(obtain(ticket, bytes, effort, out));
-    psd_plan_lay_out(ticket->shape, temporary_bytes, (*out)->memory, &(*out)->plan);
+    PSD_TRY(obtain(ticket, psd_workspace_bytes(cache, ticket->batch.shape), effort, out));
+    psd_workspace_shape(cache, *out, ticket->batch.shape);
     return 0;
 }

@@ -1,5 +1,5 @@
 add_library(psd_client OBJECT admin.c channel.c checkpoint.c client.c cluster.c dense.c export.c
-  history.c lease.c meeting.c scan.c share.c step.c store.c summary.c table.c write.c)
+  history.c lease.c meeting.c route.c scan.c share.c step.c store.c summary.c table.c write.c)
 target_link_libraries(psd_client PUBLIC psd_proto)
 set(parts psd_client psd_cache psd_cuda psd_server_objects psd_proto psd_core)
 

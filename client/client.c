@@ -272,10 +272,3 @@ int psd_device_copy(psd_client *client, void *to, const void *from, size_t bytes
     PSD_TRY(psd_client_check_handle(client));
     return psd_cache_device_copy(client->cache, to, from, bytes, stream);
 }
-
-int psd_route(psd_client *client, const uint64_t *keys, size_t count, uint32_t ranks,
-              int32_t *owners, psd_stream stream)
-{
-    PSD_TRY(psd_client_check_handle(client));
-    return psd_cache_route(client->cache, keys, count, ranks, owners, stream);
-}

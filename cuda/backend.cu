@@ -104,20 +104,6 @@ static uint64_t elapsed_ns(psd_backend *, psd_event *from, psd_event *to)
     return (uint64_t)((double)PSD_MAX(ms, 0) * PSD_NS_PER_MS);
 }
 
-static __global__ void route_keys(const uint64_t *keys, size_t count, uint32_t ranks,
-                                  int32_t *owners)
-{
-    size_t i = psd_thread_index();
-    if (i < count)
-        owners[i] = (int32_t)psd_key_rank(keys[i], ranks);
-}
-
-static int route(psd_backend *backend, const uint64_t *keys, size_t count, uint32_t ranks,
-                 int32_t *owners, psd_stream stream)
-{
-    return psd_launch_for(backend, stream, count, route_keys, keys, count, ranks, owners);
-}
-
 static void close_backend(psd_backend *backend)
 {
     psd_cuda *cuda = psd_cuda_of(backend);
@@ -181,11 +167,15 @@ static int open_stream(psd_backend *backend, void *stream)
         "create a stream");
 }
 
+static __global__ void nothing()
+{
+}
+
 static int start(psd_cuda *cuda)
 {
     psd_backend *backend = &cuda->base;
     cudaFuncAttributes attributes;
-    PSD_TRY(psd_cuda_check(backend, cudaFuncGetAttributes(&attributes, route_keys),
+    PSD_TRY(psd_cuda_check(backend, cudaFuncGetAttributes(&attributes, nothing),
                            "run this build's kernels"));
     int same_pointers = 0;
     cudaDeviceGetAttribute(&same_pointers, cudaDevAttrCanUseHostPointerForRegisteredMem,
@@ -199,7 +189,7 @@ static int start(psd_cuda *cuda)
     PSD_TRY(PSD_CALL(backend, alloc, PSD_MEMORY_DEVICE, sizeof *cuda->swap, (void **)&cuda->swap));
     PSD_TRY(PSD_CALL(backend, alloc, PSD_MEMORY_DEVICE, sizeof *cuda->tallies,
                      (void **)&cuda->tallies));
-    PSD_TRY(PSD_CALL(backend, clear, cuda->tallies, sizeof *cuda->tallies));
+    PSD_TRY(PSD_CALL(backend, clear, cuda->tallies, sizeof *cuda->tallies, backend->index_stream));
     return psd_cuda_measure_memory(cuda);
 }
 
@@ -215,7 +205,6 @@ static void fill_ops(psd_backend_ops *ops)
     ops->done = done;
     ops->stream_id = stream_id;
     ops->elapsed_ns = elapsed_ns;
-    ops->route = route;
     psd_cuda_memory_ops(ops);
     psd_cuda_plan_ops(ops);
     psd_cuda_index_ops(ops);
@@ -223,6 +212,7 @@ static void fill_ops(psd_backend_ops *ops)
     psd_cuda_move_ops(ops);
     psd_cuda_pool_ops(ops);
     psd_cuda_update_ops(ops);
+    psd_cuda_route_ops(ops);
 }
 
 int psd_cuda_backend_open(int device, uint32_t timeout_ms, psd_backend **out)

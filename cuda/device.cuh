@@ -147,6 +147,11 @@ static __device__ __forceinline__ uint32_t psd_slot_of(const psd_plan *plan, uin
     return slot;
 }
 
+static __device__ __forceinline__ bool psd_use_leads(const psd_plan *plan, uint32_t use)
+{
+    return use < plan->shape.keys && plan->leaders[use] == use;
+}
+
 /* A row is handled by a group of lanes, four columns each. This is the log2 of their number. */
 PSD_INLINE uint32_t psd_lane_bits(uint32_t width)
 {
@@ -168,6 +173,10 @@ bool psd_cuda_may_sort_quickly(psd_plan_shape shape);
 int psd_cuda_sort_quickly(psd_backend *backend, const psd_plan *plan, uint32_t *unsorted,
                           psd_stream stream);
 
+/* All of them, with no graph: the stream may be one that cannot be captured. */
+int psd_cuda_plan_on(psd_backend *backend, psd_planner *planner, const psd_plan *plan,
+                     const psd_plan_head *head, psd_stream stream);
+
 /* Each file enters its phases into the table. */
 void psd_cuda_memory_ops(psd_backend_ops *ops);
 void psd_cuda_plan_ops(psd_backend_ops *ops);
@@ -176,6 +185,7 @@ void psd_cuda_choose_ops(psd_backend_ops *ops);
 void psd_cuda_move_ops(psd_backend_ops *ops);
 void psd_cuda_pool_ops(psd_backend_ops *ops);
 void psd_cuda_update_ops(psd_backend_ops *ops);
+void psd_cuda_route_ops(psd_backend_ops *ops);
 
 /* Sets the backend's page size and its free and total bytes. */
 int psd_cuda_measure_memory(psd_cuda *cuda);

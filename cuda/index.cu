@@ -11,7 +11,7 @@ static __global__ void probe_leaders(psd_tier tier, psd_plan plan, psd_tallies *
     misses.start();
     for (uint32_t i = threadIdx.x; i < PROBES_PER_BLOCK; i += PSD_BLOCK) {
         uint32_t use = blockIdx.x * PROBES_PER_BLOCK + i;
-        if (use < plan.shape.keys && plan.leaders[use] == use)
+        if (psd_use_leads(&plan, use))
             leaders.add(use);
     }
     __syncthreads();

@@ -24,10 +24,9 @@ static int copy(psd_backend *backend, void *to, const void *from, size_t bytes, 
         backend, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, (cudaStream_t)stream), "copy");
 }
 
-static int clear(psd_backend *backend, void *memory, size_t bytes)
+static int clear(psd_backend *backend, void *memory, size_t bytes, psd_stream stream)
 {
-    return psd_cuda_check(backend,
-                          cudaMemsetAsync(memory, 0, bytes, (cudaStream_t)backend->index_stream),
+    return psd_cuda_check(backend, cudaMemsetAsync(memory, 0, bytes, (cudaStream_t)stream),
                           "clear memory");
 }
 

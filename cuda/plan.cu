@@ -45,8 +45,11 @@ static void drop_graph(psd_planner *planner)
     planner->graph = NULL;
 }
 
-static int describe(psd_backend *backend, psd_planner *planner, const psd_plan_head *head)
+/* Takes the batch's description. `same` says whether the last plan's kernels would serve again. */
+static int describe(psd_backend *backend, psd_planner *planner, const psd_plan *plan,
+                    const psd_plan_head *head, bool *same)
 {
+    const bool failed = planner->head && planner->head->report.unsorted;
     const size_t bytes = psd_plan_head_bytes(head->slot_count);
     if (!planner->head || planner->slot_room < head->slot_count) {
         cudaFreeHost(planner->head);
@@ -56,7 +59,19 @@ static int describe(psd_backend *backend, psd_planner *planner, const psd_plan_h
     }
     memcpy(planner->head, head, bytes);
     planner->head->report = {};
+    planner->sorts_quickly =
+        planner->shape.slots != plan->shape.slots || (planner->sorts_quickly && !failed);
+    *same = !failed && memcmp(&planner->shape, &plan->shape, sizeof plan->shape) == 0;
+    planner->shape = plan->shape;
     return 0;
+}
+
+int psd_cuda_plan_on(psd_backend *backend, psd_planner *planner, const psd_plan *plan,
+                     const psd_plan_head *head, psd_stream stream)
+{
+    bool same;
+    PSD_TRY(describe(backend, planner, plan, head, &same));
+    return queue_kernels(backend, planner, plan, (cudaStream_t)stream);
 }
 
 static int build_plan(psd_backend *backend, psd_planner *planner, const psd_plan *plan,
@@ -64,15 +79,12 @@ static int build_plan(psd_backend *backend, psd_planner *planner, const psd_plan
 {
     psd_cuda *cuda = psd_cuda_of(backend);
     cudaStream_t stream = cuda->plan_streams[cuda->plans++ % PSD_PLAN_STREAMS];
-    const bool failed = planner->head && planner->head->report.unsorted;
-    planner->sorts_quickly =
-        planner->shape.slots != plan->shape.slots || (planner->sorts_quickly && !failed);
-    PSD_TRY(describe(backend, planner, head));
-    if (failed || memcmp(&planner->shape, &plan->shape, sizeof plan->shape) != 0)
+    bool same;
+    PSD_TRY(describe(backend, planner, plan, head, &same));
+    if (!same)
         drop_graph(planner);
     else if (!planner->graph)
         PSD_TRY(capture(backend, planner, plan, stream));
-    planner->shape = plan->shape;
     PSD_TRY(PSD_CALL(backend, follow, stream, after));
     if (planner->graph)
         PSD_TRY(psd_cuda_check(backend, cudaGraphLaunch(planner->graph, stream), "launch a graph"));

@@ -10,6 +10,9 @@
 #define WARPS (PSD_PASS_BLOCK / PSD_WARP)
 #define LEAST_TILES 8000 /* enough to fill a large GPU */
 
+/* No rule has this kind: the rows become the sums, finite or not. */
+#define BARE_SUMS ((psd_optimizer_kind)(PSD_SUMS + 1))
+
 struct __align__(16) piece
 {
     psd_run run;
@@ -104,6 +107,8 @@ template <psd_optimizer_kind KIND, uint32_t WIDTH> struct group {
         if (__shfl_sync(mask, earlier, 0, lanes) + 1 < pieces)
             return false;
         cuda::atomic_thread_fence(cuda::memory_order_acquire, cuda::thread_scope_device);
+        if (KIND == BARE_SUMS && lane == 0) /* such a plan may be summed again */
+            arrivals.store(0, cuda::memory_order_relaxed);
         __syncwarp(mask);
         return true;
     }
@@ -181,6 +186,12 @@ template <psd_optimizer_kind KIND, uint32_t WIDTH> struct group {
         psd_quad_store(row + (1 + psd_moments_of(KIND)) * WIDTH, 0, 1, true, tail);
     }
 
+    __device__ __forceinline__ void store_sums(float *row) const
+    {
+        for (uint32_t column = lane * PSD_QUAD; column < width; column += SPAN)
+            psd_quad_store(row, column, width, PLAIN || width % PSD_QUAD == 0, gradient(column));
+    }
+
     /* Columns beyond the kept ones are summed twice: nothing may be written before all of the
      * gradient is known to be finite. False if it is not. */
     __device__ __forceinline__ bool apply(float *row) const
@@ -246,9 +257,10 @@ static __device__ __forceinline__ bool find_piece(const psd_device_pass &pass, u
 /* As many as the kernel's registers allow without spilling. */
 static constexpr int blocks_per_sm(psd_optimizer_kind kind, uint32_t width)
 {
+    const bool light = kind == PSD_SGD || kind == PSD_ROWWISE_ADAGRAD || kind == BARE_SUMS;
     if (width > PSD_WARP * PSD_QUAD)
-        return kind == PSD_SGD || kind == PSD_ROWWISE_ADAGRAD ? 8 : 6;
-    if (kind == PSD_SGD || kind == PSD_ROWWISE_ADAGRAD)
+        return light ? 8 : 6;
+    if (light)
         return width >= 64 ? 10 : 8;
     return width ? 8 : 6;
 }
@@ -287,7 +299,10 @@ static __global__ void __launch_bounds__(PSD_PASS_BLOCK, blocks_per_sm(KIND, WID
             if (!g.hand_in(p.begin))
                 continue;
         }
-        refused += !g.apply(psd_pass_row(pass, p.place));
+        if constexpr (KIND == BARE_SUMS)
+            g.store_sums(psd_pass_row(pass, p.place));
+        else
+            refused += !g.apply(psd_pass_row(pass, p.place));
     }
     if (refused && g.lane == 0)
         atomicAdd(skipped, refused);
@@ -329,13 +344,23 @@ static int update(psd_backend *backend, const psd_pass *from, const psd_rule *ru
         tile /= 2;
     decltype(&kernel_for<PSD_SGD>) kinds[] = {
         kernel_for<PSD_SGD>,  kernel_for<PSD_ADAGRAD>, kernel_for<PSD_ROWWISE_ADAGRAD>,
-        kernel_for<PSD_ADAM>, kernel_for<PSD_CTR>,     kernel_for<PSD_SUMS>};
+        kernel_for<PSD_ADAM>, kernel_for<PSD_CTR>,     kernel_for<PSD_SUMS>,
+        kernel_for<BARE_SUMS>};
     return psd_launch_grid(backend, from->stream, psd_div_up(uses, tile * WARPS), PSD_PASS_BLOCK,
                            kinds[rule->kind](&pass), pass, *rule, uses, tile,
                            (unsigned long long *)skipped);
 }
 
+static int sum(psd_backend *backend, const psd_pass *pass)
+{
+    psd_rule rule = {};
+    rule.kind = BARE_SUMS;
+    rule.scale = 1;
+    return update(backend, pass, &rule, NULL);
+}
+
 void psd_cuda_update_ops(psd_backend_ops *ops)
 {
     ops->update = update;
+    ops->sum = sum;
 }

@@ -150,10 +150,6 @@ PSD_API void psd_device_free(psd_client *client, void *memory);
 PSD_API int psd_device_copy(psd_client *client, void *to, const void *from, size_t bytes,
                             psd_stream stream);
 
-/* Writes the rank that owns each key, among `ranks`. Both arrays are in device memory. */
-PSD_API int psd_route(psd_client *client, const uint64_t *keys, size_t count, uint32_t ranks,
-                      int32_t *owners, psd_stream stream);
-
 /* ---- Tables ---- */
 
 typedef enum psd_optimizer_kind {
@@ -335,6 +331,33 @@ PSD_API int psd_last_step(psd_client *client, uint64_t *step, const void **state
 
 /* Returns once the servers hold every update so far. */
 PSD_API int psd_flush(psd_table *table);
+
+/* ---- Between ranks. The caller moves the keys, rows and sums, for instance by all-to-all. ---- */
+
+/* Writes the rank that owns each key, among `ranks`. Both arrays are in device memory. */
+PSD_API int psd_route(psd_client *client, const uint64_t *keys, size_t count, uint32_t ranks,
+                      int32_t *owners, psd_stream stream);
+
+/* A router does a pull's pooling and a push's sums for rows that come from their owners. It holds
+ * one batch at a time, in device memory outside the budget, and lives at most as long as its
+ * client. Of the table it takes only the width and the padding key. */
+typedef struct psd_router psd_router;
+PSD_API int psd_router_open(psd_table *table, psd_router **router);
+PSD_API void psd_router_close(psd_router *router);
+
+/* Queues the reading of a batch, and the writing of two arrays in device memory. `keys`, which has
+ * room for all the batch's, gets the distinct ones but for padding: rank 0's, then rank 1's and so
+ * on, each in no fixed order. counts[rank] gets their numbers, or -1 if the offsets are bad. */
+PSD_API int psd_router_plan(psd_router *router, const psd_batch *batch, uint64_t *keys,
+                            int64_t *counts, psd_stream stream);
+
+/* `rows` has a row for each of those keys. It is aligned to 16 bytes, and its stride is a multiple
+ * of 4. The first call pools it into outputs[slot], and the second overwrites it with each key's
+ * summed gradient. Both wait for the plan, report bad offsets, and may be repeated. */
+PSD_API int psd_router_pool(psd_router *router, const psd_matrix *rows, const psd_matrix *outputs,
+                            psd_stream stream);
+PSD_API int psd_router_sum(psd_router *router, const psd_matrix *gradients, const psd_matrix *rows,
+                           psd_stream stream);
 
 /* ---- Rows by key. These arrays are in host memory, and the calls wait. ---- */
 

@@ -7,8 +7,8 @@
 PSD_API const char *const psd_python_errors = PSD_ERRORS(ERROR_NAME);
 PSD_API const char *const psd_python_stats = PSD_STATS(STAT_NAME);
 
-int psd_python_prefetch(psd_table *table, const psd_python_layout *layout,
-                        const psd_python_bags *bags, psd_stream stream, psd_ticket *ticket)
+/* The caller frees its slots. */
+static int describe(const psd_python_layout *layout, const psd_python_bags *bags, psd_batch *batch)
 {
     psd_slot *slots = malloc(layout->slot_count * sizeof *slots);
     if (!slots)
@@ -28,16 +28,37 @@ int psd_python_prefetch(psd_table *table, const psd_python_layout *layout,
             slots[s].bag_size = bags->count / bags->bags;
         }
     }
-    psd_batch batch = {.size = sizeof batch,
-                       .slots = slots,
-                       .slot_count = layout->slot_count,
-                       .key_count = bags->count * layout->key_uses,
-                       .keys_32 = bags->keys_32,
-                       .offsets_32 = bags->offsets_32,
-                       .no_last_offset = bags->no_last_offset,
-                       .evaluate = bags->evaluate};
+    *batch = (psd_batch){.size = sizeof *batch,
+                         .slots = slots,
+                         .slot_count = layout->slot_count,
+                         .key_count = bags->count * layout->key_uses,
+                         .keys_32 = bags->keys_32,
+                         .offsets_32 = bags->offsets_32,
+                         .no_last_offset = bags->no_last_offset,
+                         .evaluate = bags->evaluate};
+    return 0;
+}
+
+int psd_python_prefetch(psd_table *table, const psd_python_layout *layout,
+                        const psd_python_bags *bags, psd_stream stream, psd_ticket *ticket)
+{
+    psd_batch batch;
+    if (describe(layout, bags, &batch) < 0)
+        return PSD_PYTHON_ENOMEM;
     int rc = psd_prefetch(table, &batch, stream, ticket);
-    free(slots);
+    free((void *)batch.slots);
+    return rc;
+}
+
+int psd_python_router_plan(psd_router *router, const psd_python_layout *layout,
+                           const psd_python_bags *bags, uint64_t *keys, int64_t *counts,
+                           psd_stream stream)
+{
+    psd_batch batch;
+    if (describe(layout, bags, &batch) < 0)
+        return PSD_PYTHON_ENOMEM;
+    int rc = psd_router_plan(router, &batch, keys, counts, stream);
+    free((void *)batch.slots);
     return rc;
 }
 
@@ -58,6 +79,22 @@ int psd_python_pull(psd_table *table, psd_ticket ticket, const psd_python_layout
         return PSD_PYTHON_ENOMEM;
     fill_matrices(layout, data, stride, matrices);
     int rc = psd_pull(table, ticket, matrices, stream);
+    free(matrices);
+    return rc;
+}
+
+int psd_python_router_pass(psd_router *router, const psd_python_layout *layout, float *rows,
+                           size_t row_stride, float *data, size_t stride, bool sum,
+                           psd_stream stream)
+{
+    psd_matrix *matrices = malloc(layout->slot_count * sizeof *matrices);
+    if (!matrices)
+        return PSD_PYTHON_ENOMEM;
+    fill_matrices(layout, data, stride, matrices);
+    psd_matrix distinct = {.stride = row_stride};
+    distinct.data = rows;
+    int rc = sum ? psd_router_sum(router, matrices, &distinct, stream)
+                 : psd_router_pool(router, &distinct, matrices, stream);
     free(matrices);
     return rc;
 }

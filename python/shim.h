@@ -49,5 +49,12 @@ PSD_API int psd_python_pull(psd_table *table, psd_ticket ticket, const psd_pytho
 PSD_API int psd_python_push(psd_table *table, const psd_optimizer *optimizer,
                             const psd_python_gradient *parts, size_t count, float scale,
                             psd_stream stream);
+PSD_API int psd_python_router_plan(psd_router *router, const psd_python_layout *layout,
+                                   const psd_python_bags *bags, uint64_t *keys, int64_t *counts,
+                                   psd_stream stream);
+/* psd_router_sum, or else psd_router_pool. */
+PSD_API int psd_python_router_pass(psd_router *router, const psd_python_layout *layout, float *rows,
+                                   size_t row_stride, float *data, size_t stride, bool sum,
+                                   psd_stream stream);
 
 #endif

@@ -71,7 +71,7 @@ static void clear_part(void *memory, size_t begin, size_t end)
     memset((uint8_t *)memory + begin, 0, end - begin);
 }
 
-static int clear(psd_backend *backend, void *memory, size_t bytes)
+static int clear(psd_backend *backend, void *memory, size_t bytes, psd_stream stream)
 {
     psd_pool_run(psd_cpu_pool(backend), bytes, HUGE_PAGE, clear_part, memory);
     return 0;
@@ -177,14 +177,6 @@ static void planner_close(psd_backend *backend, psd_planner *planner)
 {
 }
 
-static int route(psd_backend *backend, const uint64_t *keys, size_t count, uint32_t ranks,
-                 int32_t *owners, psd_stream stream)
-{
-    for (size_t i = 0; i < count; i++)
-        owners[i] = (int32_t)psd_key_rank(keys[i], ranks);
-    return 0;
-}
-
 /* NOLINTEND(misc-unused-parameters, readability-non-const-parameter) */
 
 static const psd_backend_ops ops = {
@@ -226,7 +218,9 @@ static const psd_backend_ops ops = {
     .mark_clean = psd_cpu_mark_clean,
     .pool = psd_cpu_pool_rows,
     .update = psd_cpu_update,
-    .route = route,
+    .deal = psd_cpu_deal,
+    .sum = psd_cpu_sum,
+    .route = psd_cpu_route,
 };
 
 int psd_cpu_backend_open(psd_pool *pool, psd_backend **backend)

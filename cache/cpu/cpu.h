@@ -68,5 +68,11 @@ int psd_cpu_mark_clean(psd_backend *backend, const psd_tier *tier, const psd_ros
 int psd_cpu_pool_rows(psd_backend *backend, const psd_pass *pass, bool existing_only);
 int psd_cpu_update(psd_backend *backend, const psd_pass *pass, const psd_rule *rule,
                    uint64_t *skipped);
+int psd_cpu_sum(psd_backend *backend, const psd_pass *pass);
+
+int psd_cpu_deal(psd_backend *backend, psd_planner *planner, const psd_plan *plan,
+                 const psd_plan_head *head, const psd_deal *deal, psd_stream stream);
+int psd_cpu_route(psd_backend *backend, const uint64_t *keys, size_t count, uint32_t ranks,
+                  int32_t *owners, psd_stream stream);
 
 #endif

@@ -31,7 +31,7 @@ typedef struct job {
     uint32_t distinct, bag_bits;
     uint32_t terms_ahead, rows_ahead;
     bool existing_only;
-    const psd_rule *rule;
+    const psd_rule *rule; /* NULL: the rows become the sums */
     uint64_t *skipped;
 } job;
 
@@ -320,7 +320,7 @@ PSD_INLINE void update_loop(const job j, size_t begin, size_t end, form f)
         psd_prefetch_bytes(row_of(&j, soon), j.tier.stride);
     window w;
     window_open(&j, &w, (psd_run){runs[leader].begin, runs[last - 1].end}, f);
-    psd_rule rule = *j.rule;
+    psd_rule rule = j.rule ? *j.rule : (psd_rule){0};
     rule.width = f.width;
     const uint64_t *keys = psd_group_keys(&j.plan);
     float sum[PSD_MAX_WIDTH] __attribute__((aligned(PSD_CACHE_LINE)));
@@ -329,6 +329,10 @@ PSD_INLINE void update_loop(const job j, size_t begin, size_t end, form f)
         psd_prefetch_bytes(row_of(&j, PSD_MIN(leader + j.rows_ahead, last - 1)), j.tier.stride);
         const psd_run run = runs[leader];
         sum_run(&j, &w, run, f, sum, part);
+        if (!j.rule) {
+            memcpy(row_of(&j, leader), sum, f.width * sizeof *sum);
+            continue;
+        }
         psd_sums sums = {.uses = run.end - run.begin};
         if (psd_needs_slot(rule.kind)) {
             float scale;
@@ -355,4 +359,9 @@ int psd_cpu_update(psd_backend *backend, const psd_pass *pass, const psd_rule *r
     j.skipped = skipped;
     run_tasks(backend, (size_t)pass->head->report.uses + j.distinct, update_runs, &j);
     return 0;
+}
+
+int psd_cpu_sum(psd_backend *backend, const psd_pass *pass)
+{
+    return psd_cpu_update(backend, pass, NULL, NULL);
 }

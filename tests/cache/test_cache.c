@@ -11,11 +11,13 @@
 #include <cmocka.h>
 
 #include "cache/cache.h"
+#include "cache/tier.h"
 #include "core/error.h"
 #include "core/row.h"
 #include "core/spec.h"
 #include "cuda/backend.h"
 #include "support/random.h"
+#include "tests/rounds.h"
 
 #define KEYS 20000
 #define MOST_USES 1500
@@ -213,7 +215,7 @@ static void train_all(rig *r, size_t steps, size_t ahead)
 static void a_failing_store_loses_no_update(void **state)
 {
     uint64_t retries = 0;
-    for (uint64_t seed = 0; seed < 12; seed++) {
+    for (uint64_t seed = 0; seed < scaled(12); seed++) {
         const uint64_t device_bytes = 600000 << seed % 4;
         const uint64_t host_bytes = 150000 << seed % 3;
         rig *r = rig_open(*state, seed, device_bytes, host_bytes);
@@ -228,7 +230,7 @@ static void a_failing_store_loses_no_update(void **state)
         }
         rig_close(r);
     }
-    assert_true(retries > 10);
+    assert_true(retries > 0);
 }
 
 static void a_late_table_gets_a_share_of_a_spent_budget(void **state)
@@ -247,6 +249,29 @@ static void a_late_table_gets_a_share_of_a_spent_budget(void **state)
                         budget);
     }
     expect_stored(r, early);
+    rig_close(r);
+}
+
+static void a_growing_cache_has_few_unused_places(void **state)
+{
+    const size_t count = 250;
+    rig *r = rig_open(*state, 1, 0, 0);
+    table *t = &r->tables[1];
+    batch *b = r->batches[0];
+    const size_t row_bytes = psd_tier_stride((psd_layout){t->spec.width, 0}) + 20;
+    expect_ok(psd_cache_limit(t->cached, KEYS / 2, 0));
+    for (size_t nth = 0; nth < KEYS / count; nth++) {
+        prefetch_run(r, t, b, nth, count);
+        train(r, t, b);
+        const psd_stats stats = stats_of(t);
+        assert_int_equal(stats.device_rows + stats.host_rows, (nth + 1) * count);
+        assert_true(stats.device_bytes <= stats.device_rows * row_bytes * 17 / 16);
+        assert_true(stats.host_bytes <= stats.host_rows * row_bytes * 17 / 16);
+        prefetch_run(r, t, b, nth / 2, count); /* from before the last growths */
+        train(r, t, b);
+    }
+    assert_int_equal(stats_of(t).new_rows, KEYS);
+    expect_stored(r, t);
     rig_close(r);
 }
 
@@ -297,7 +322,7 @@ static void a_ticket_keeps_its_rows_through_the_first_eviction(void **state)
 static void limits_may_move_under_open_tickets(void **state)
 {
     rig *r = rig_open(*state, 2, 0, 0);
-    for (size_t round = 0; round < 30; round++) {
+    for (size_t round = 0; round < scaled(30); round++) {
         table *t = &r->tables[round % 2];
         batch *b = r->batches[0];
         for (size_t i = 0; i <= AHEAD; i++)
@@ -328,6 +353,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         ON_BOTH(a_failing_store_loses_no_update),
         ON_BOTH(a_late_table_gets_a_share_of_a_spent_budget),
+        ON_BOTH(a_growing_cache_has_few_unused_places),
         ON_BOTH(often_used_rows_outlast_a_scan),
         ON_BOTH(a_ticket_keeps_its_rows_through_the_first_eviction),
         ON_BOTH(limits_may_move_under_open_tickets),

@@ -10,7 +10,7 @@ psd_add_test(library
   SOURCES main.c counting.c harness.c model.c scenario.c scenario_run.c
           test_batches.c test_optimizers.c test_caches.c test_tables.c test_input.c test_clients.c
           test_property.c test_checkpoints.c test_faults.c test_chaos.c test_manual.c test_large.c
-          test_sharing.c
+          test_routers.c test_sharing.c
   LIBRARIES psd psd_support Threads::Threads)
 add_dependencies(test-library psd_daemon manual-example)
 

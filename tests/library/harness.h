@@ -21,18 +21,12 @@
 #include "support/process.h"
 #include "support/random.h"
 #include "support/stream.h"
+#include "tests/rounds.h"
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define KIB ((uint64_t)1 << 10)
 #define MIB ((uint64_t)1 << 20)
 #define GIB ((uint64_t)1 << 30)
-
-/* A sanitizer's own memory hides what the product uses. */
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define SANITIZED true
-#else
-#define SANITIZED false
-#endif
 
 /* ---- Running ---- */
 
@@ -57,12 +51,6 @@ void register_test(const char *file, const char *name, void (*run)(void), test_k
 #define CPU_TEST(name) TEST_OF_KIND(name, ON_THE_CPU)
 #define LARGE_TEST(name) TEST_OF_KIND(name, ON_REQUEST)
 #define CHILD(name) TEST_OF_KIND(name, IN_A_CHILD)
-
-/* A count of rounds or steps, times PSD_TEST_SCALE, and at least 1. */
-size_t scaled(size_t count);
-
-/* The seed of a test's first round: PSD_TEST_SEED, or 1. */
-uint64_t first_seed(void);
 
 /* A child gives its parent's folder, and a test NULL. */
 void fixture_begin(const char *device, const char *folder);

@@ -36,23 +36,6 @@ void register_test(const char *file, const char *name, void (*run)(void), test_k
     added->kind = kind;
 }
 
-static double number_from(const char *variable, double fallback)
-{
-    const char *text = getenv(variable);
-    return text ? strtod(text, NULL) : fallback;
-}
-
-size_t scaled(size_t count)
-{
-    return (size_t)fmax(1,
-                        round((double)count * number_from("PSD_TEST_SCALE", SANITIZED ? 0.3 : 1)));
-}
-
-uint64_t first_seed(void)
-{
-    return (uint64_t)number_from("PSD_TEST_SEED", 1);
-}
-
 static bool matches(const char *variable, const char *name, bool fallback)
 {
     const char *patterns = getenv(variable);

@@ -119,6 +119,28 @@ TEST(one_key_a_million_times)
     SAME_FLOATS(get_rows(table, keys, 1).weights, filled(WIDTH, 2 + (float)count), WIDTH);
 }
 
+/* A GPU sorts a small slot in one block, which has a form for each of these sizes. */
+TEST(slots_of_a_few_thousand_keys_lose_no_gradient)
+{
+    enum { DISTINCT = 500 };
+    const size_t counts[] = {5000, 9000, 15000};
+    for (const size_t *count = counts; count < counts + COUNT_OF(counts); count++) {
+        psd_client *client = OPEN_CLIENT();
+        test_table table = open_table(client, "t", counter_spec(1));
+        uint64_t *keys = NEW(uint64_t, *count);
+        float *gradients = NEW(float, *count);
+        float sums[DISTINCT] = {0};
+        for (size_t i = 0; i < *count; i++) {
+            keys[i] = i * i % DISTINCT;
+            gradients[i] = (float)(i % 7);
+            sums[keys[i]] -= gradients[i];
+        }
+        PUSH_KEYS(table, keys, *count, gradients);
+        SAME_FLOATS(pull_keys(table, key_range(0, DISTINCT), DISTINCT), sums, DISTINCT);
+        abandon_client(client);
+    }
+}
+
 /* Sums are cut into pieces somewhere; these lengths lie on both sides of every likely cut. */
 TEST(runs_of_every_length_lose_no_gradient)
 {

@@ -126,6 +126,51 @@ def test_one_rank_through_the_exchange(folder, device):
     )
 
 
+def routes_in_every_state(folder, device):
+    rank = dist.get_rank()
+    ids, offsets, _ = bags(rank, 300)
+    with open_client(folder, device):
+        ours = psd.torch.EmbeddingBag.from_pretrained(initial(), False, mode="sum")
+        theirs = nn.EmbeddingBag.from_pretrained(initial(), False, mode="sum")
+        optimizer = psd.torch.SGD(ours, lr=0.1)
+        psd.torch.save({}, "start")
+
+        held = [ours(ids, offsets) for _ in range(20)]
+        for _ in range(2):
+            loss_of(held[0], rank).backward(retain_graph=True)
+        del held
+        optimizer.step()
+        for each in range(2):
+            loss_of(theirs(*bags(each, 300)[:2]), each).backward()
+        close(ours(torch.arange(IDS)[:, None]), theirs.weight - 0.1 * theirs.weight.grad)
+
+        before_load = ours(ids, offsets)
+        for batch in psd.torch.prefetch([(ids, offsets)] * 3, lambda batch: {ours: batch}):
+            psd.torch.load("start")
+            close(ours(*batch), theirs(ids, offsets))
+        with pytest.raises(psd.InvalidError, match="between this lookup and its backward"):
+            before_load.sum().backward()
+
+        ours.eval()(ids, offsets).sum().backward()
+        with pytest.raises(psd.InvalidError, match="eval"):
+            optimizer.step()
+
+        weighted = psd.torch.EmbeddingBagCollection({"a": 4, "b": 8}, is_weighted=True)
+        for learnt in False, True:
+            features = psd.torch.KeyedJaggedTensor(
+                ["a", "b"],
+                torch.arange(3),
+                weights=torch.ones(3, requires_grad=learnt),
+                offsets=torch.tensor([0, 9 if rank else 1, 3]),
+            )
+            with pytest.raises(psd.InvalidError, match="on every rank, offsets"):
+                weighted(features)
+
+
+def test_lookups_between_ranks_outlast_loads_repeats_and_bad_offsets(folder, device):
+    run_ranks(routes_in_every_state, 2, folder, device)
+
+
 def discards_a_gradient(folder, device):
     with open_client(folder, device):
         model = Model(device)

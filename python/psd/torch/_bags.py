@@ -51,6 +51,16 @@ def id_weights(weights: Tensor, ids: Tensor) -> Tensor:
     return weights.to(ids.device, torch.float32).contiguous()
 
 
+def side_by_side(gradient: Tensor) -> Tensor:
+    """As [bags, columns], with adjacent columns and rows that do not overlap."""
+    if gradient.dim() != 2:
+        gradient = gradient.reshape(-1, gradient.shape[-1])
+    row_stride, column_stride = gradient.stride()
+    if column_stride != 1 or row_stride < gradient.shape[1]:
+        return gradient.clone(memory_format=torch.contiguous_format)
+    return gradient
+
+
 class Bags:
     """Contiguous ids on the client's device, in `size` bags for each feature in turn."""
 
@@ -140,8 +150,8 @@ class Layout:
         used = [slot.feature for slot in slots]
         self.whole = used == list(range(features))
         c_slots = [_abi.Slot(s.feature, s.column, s.key_add, s.mode == "mean") for s in slots]
-        key_uses = 0 if len(slots) == features == 1 else max(Counter(used).values())
-        self._c_layout = _abi.Layout((_abi.Slot * len(slots))(*c_slots), len(slots), key_uses)
+        self.key_uses = 0 if len(slots) == features == 1 else max(Counter(used).values())
+        self._c_layout = _abi.Layout((_abi.Slot * len(slots))(*c_slots), len(slots), self.key_uses)
         self.address = ctypes.addressof(self._c_layout)
 
     def _tensor(self, values: Sequence[int]) -> Tensor:

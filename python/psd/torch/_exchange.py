@@ -8,16 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from psd import Client
-from psd._abi import lib
 
 T = TypeVar("T")
 STATS = ("collectives", "bytes", "bytes_to_others", "waits")
 
 
 class Route(NamedTuple):
-    inverse: Tensor  # for each key of the batch, its place among the distinct keys that were sent
     owned: Tensor  # the keys that all ranks sent to this one, in the order of the ranks
-    sent: list[int]  # distinct keys, by rank
+    sent: list[int]  # keys, by rank
     received: list[int]
 
 
@@ -40,8 +38,7 @@ class Exchange:
         self.stats = dict.fromkeys(STATS, 0)
         self._device = torch.device(client.device)
         self._wire = _wire(group, self._device)
-        narrowest = torch.uint8 if client.ranks < 256 else torch.int32  # sorts in the fewest passes
-        self._edges = torch.arange(client.ranks + 1, device=self._device).to(narrowest)
+        self.routers: dict[str, list[int]] = {}  # idle ones, by table; they end with the client
 
     def all_to_all(self, data: Tensor, sent: list[int], received: list[int]) -> Tensor:
         data = data.contiguous().to(self._wire)
@@ -58,22 +55,11 @@ class Exchange:
         ones = [1] * self.client.ranks
         return self.all_to_all(value.expand(len(ones)), ones, ones)
 
-    def route(self, keys: Tensor, valid: Tensor, stream: int) -> Callable[[], Route | None]:
-        """Queues the exchange of counts. The function that it returns waits for those, and sends
-        the keys; its result is None, on every rank, if any rank's `valid` is false."""
-        ranks = self.client.ranks
-        keys, order = keys.sort()
-        first = torch.ones_like(keys, dtype=torch.bool)
-        torch.ne(keys[1:], keys[:-1], out=first[1:])
-        owners = torch.empty_like(keys, dtype=torch.int32)
-        self.client._call(
-            lib.psd_route, keys.data_ptr(), keys.numel(), ranks, owners.data_ptr(), stream
-        )
-        # Repeats sort behind the last rank's keys, so no shape depends on how many there are.
-        owners = owners.to(self._edges.dtype).masked_fill_(~first, ranks)
-        owners, by_owner = owners.sort(stable=True)
-        counts = torch.searchsorted(owners, self._edges).diff().masked_fill_(~valid, -1)
-        ones = [1] * ranks
+    def route(self, keys: Tensor, counts: Tensor) -> Callable[[], Route | None]:
+        """Queues the exchange of how many of the keys, which are in order of rank, are each rank's.
+        The function that it returns waits for that, and sends the keys; its result is None, on
+        every rank, if any rank's counts are negative."""
+        ones = [1] * self.client.ranks
         counts = torch.stack([counts, self.all_to_all(counts, ones, ones)])
         counts, arrived = counts.to("cpu", non_blocking=True), None
         if keys.is_cuda:
@@ -86,12 +72,7 @@ class Exchange:
             sent, received = counts.tolist()
             if min(received) < 0:
                 return None
-            distinct = by_owner[: sum(sent)]
-            run = first.cumsum(0) - 1
-            places = torch.arange(sum(sent), device=self._device)
-            place_of_run = torch.empty_like(places).scatter_(0, run[distinct], places)
-            inverse = torch.empty_like(order).scatter_(0, order, place_of_run[run])
-            return Route(inverse, self.all_to_all(keys[distinct], sent, received), sent, received)
+            return Route(self.all_to_all(keys[: sum(sent)], sent, received), sent, received)
 
         return send_keys
 

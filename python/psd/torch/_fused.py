@@ -80,6 +80,9 @@ class Fused:
     def __init__(self, bags: Bags, evaluate: bool) -> None:
         self._tickets = [Ticket(layout, bags, evaluate) for layout in bags.layouts]
 
+    def send_keys(self) -> None:
+        """No other rank needs them."""
+
     def read(self) -> Tensor:
         learning, parameters = [], []
         if torch.is_grad_enabled():

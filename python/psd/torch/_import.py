@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from psd import InvalidError
+from psd._abi import lib
 from psd._table import CHUNK_BYTES
 from psd.torch._bags import signed
 from psd.torch._exchange import Exchange
@@ -76,14 +77,15 @@ def _to_owners(
     exchange: Exchange, session: Session, keys: Tensor, parts: list[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     """The keys that this rank owns among those of all ranks, and their rows of each part."""
-    valid = torch.tensor(True, device=session.device)
-    route = exchange.route(keys.to(session.device), valid, session.stream())()
+    keys, ranks = keys.to(session.device), session.client.ranks
+    owners = torch.empty_like(keys, dtype=torch.int32)
+    session.client._call(
+        lib.psd_route, keys.data_ptr(), len(keys), ranks, owners.data_ptr(), session.stream()
+    )
+    order = owners.cpu().argsort(stable=True)
+    route = exchange.route(keys[order], owners.bincount(minlength=ranks))()
     assert route
-    places, owned = route.inverse.cpu(), []
-    for part in parts:
-        ordered = part.new_empty(sum(route.sent), part.shape[1])
-        ordered[places] = part
-        owned.append(exchange.all_to_all(ordered, route.sent, route.received).cpu())
+    owned = [exchange.all_to_all(part[order], route.sent, route.received).cpu() for part in parts]
     return route.owned.cpu(), owned
 
 

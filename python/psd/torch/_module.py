@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from psd import Client, Error, Init, InvalidError
 from psd.torch._bags import Bags
-from psd.torch._fused import Fused
 from psd.torch._import import Array, write_parameter, write_rows
-from psd.torch._lookup import Unfused, look_up
+from psd.torch._lookup import Lookup, look_up
 from psd.torch._rows import Rows
 from psd.torch._session import session_of
 
@@ -111,7 +110,7 @@ class Module(nn.Module):
             inputs += (None,) * (self._arity - len(inputs))
         return Announced(inputs, self._bags(*inputs), self.training)
 
-    def _claim(self, inputs: tuple[Any, ...]) -> Fused | Unfused | None:
+    def _claim(self, inputs: tuple[Any, ...]) -> Lookup | None:
         for each in self._announced:
             if inputs[0] is each.inputs[0] or _same(inputs[0], each.inputs[0]):
                 # With other weights or in another mode, it has still brought the rows.

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from psd import InvalidError
-from psd.torch._bags import BAD_OFFSETS, Bags, Layout, signed
+from psd.torch._bags import Bags, Layout, signed
 
 
 class Pooling:
@@ -18,8 +17,7 @@ class Pooling:
         self.valid = (bounds[0] == 0) & (bounds[-1] == len(keys)) & (lengths >= 0).all()
         self._chosen: Tensor | None = None
         if not layout.whole:
-            if not self.valid:
-                raise InvalidError(BAD_OFFSETS)
+            lengths = lengths * self.valid  # so that bad offsets choose nothing
             starts, lengths = (
                 each.view(layout.features, bags.size)[layout.feature_index].view(-1)
                 for each in (bounds[:-1], lengths)

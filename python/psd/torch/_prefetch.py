@@ -11,7 +11,6 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from psd import Client, InvalidError
-from psd.torch._lookup import Unfused
 from psd.torch._module import Announced, Module
 from psd.torch._session import session_of
 
@@ -86,8 +85,7 @@ class prefetch(Generic[T]):
                 # The newest batch's counts are left on their way, so the device never runs dry.
                 for _, started in itertools.islice(queue, max(2, self._depth)):
                     for _, each in started:
-                        if isinstance(each.lookup, Unfused):
-                            each.lookup.send_keys()
+                        each.lookup.send_keys()
             batch, started = queue.popleft()
             unused = 0
             try:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from psd import Error, Init, InvalidError, NotFoundError, Table, TableSpec, _abi
 from psd._abi import lib
-from psd.torch._bags import Bags, Layout, Slot
+from psd.torch._bags import Bags, Layout, Slot, side_by_side
 from psd.torch._fused import Ticket
 from psd.torch._pooling import Pooling
 from psd.torch._session import Session
@@ -147,11 +147,7 @@ class Rows:
             self._multiply()
         if gradient.requires_grad:
             gradient = gradient.detach()
-        if gradient.dim() != 2:
-            gradient = gradient.reshape(-1, gradient.shape[-1])
-        row_stride, column_stride = gradient.stride()
-        if column_stride != 1 or row_stride < ticket.bags.shape[-1]:
-            gradient = gradient.clone(memory_format=torch.contiguous_format)
+        gradient = side_by_side(gradient)
         if ticket in self.held:
             gradient = self._gradients()[ticket] + gradient
         self.held[ticket] = self._keep(gradient)

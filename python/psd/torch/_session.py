@@ -156,6 +156,7 @@ class Session:
         """Runs `action` once, while every rank's client is closed."""
         if self.exchange:
             self.exchange.barrier()  # one of the ranks may be running the server
+            self.exchange.routers = {}
         (self.client.close if keep_changes else self.client.abandon)()
         try:
             self.on_first_rank(action)
