@@ -8,12 +8,9 @@
 #include "cache/footprint.h"
 #include "cache/state.h"
 
-#define LEAST_ROWS 64
-#define STEP_BYTES ((size_t)8 << 20) /* of a growth, as far as these shares of the level allow: */
-#define MOST_STEP_SHARE 16
-#define LEAST_STEP_SHARE 4096
 #define TAKEN_SHARE 4 /* of its size, that a level takes from others, who then index anew */
-#define LAST_SHARE 64 /* of its size: so little room is not worth a new index */
+#define SPARE_SHARE                                                                                \
+    64 /* of its size: so little room is left to the scratch, which comes and goes */
 #define BATCHES_KEPT 5
 
 static const char *const names[PSD_LEVELS] = {"device", "host"};
@@ -132,9 +129,7 @@ static int make_room(psd_level *level, uint32_t target, uint32_t needed, psd_eff
 static uint32_t target_for(const psd_level *level, uint64_t wanted)
 {
     const uint64_t capacity = level->tier.capacity;
-    uint64_t step = PSD_MIN(capacity / MOST_STEP_SHARE, STEP_BYTES / level->tier.stride);
-    step = PSD_MAX(PSD_MAX(step, capacity / LEAST_STEP_SHARE), LEAST_ROWS);
-    wanted = PSD_MAX(wanted, capacity + step);
+    wanted = PSD_MAX(wanted, capacity + psd_level_step(level));
     if (wanted > psd_level_rows_in(level, bytes_within_reach(level)))
         wanted = PSD_MAX(wanted, capacity + capacity / TAKEN_SHARE);
     return (uint32_t)PSD_MIN(wanted, level->most_rows);
@@ -152,23 +147,19 @@ int psd_budget_grow(psd_level *level, uint64_t wanted, uint32_t needed, psd_effo
     if (capacity >= PSD_MIN(wanted, level->most_rows))
         return 0;
     for (;;) {
-        uint32_t target = target_for(level, wanted);
+        const uint32_t target = target_for(level, wanted);
         PSD_TRY(make_room(level, target, needed, effort));
-        const uint32_t most =
-            PSD_MIN(level->most_rows, psd_level_rows_in(level, bytes_within_reach(level)));
-        if (most < needed && effort != PSD_NEEDED)
+        const uint32_t reached =
+            PSD_MIN(target, psd_level_rows_in(level, bytes_within_reach(level)));
+        if (reached < needed && effort != PSD_NEEDED)
             return PSD_ECROWDED;
-        if (most < needed)
+        if (reached < needed)
             return psd_budget_too_small(level->table, level->which, needed, 0);
-        if (capacity >= needed && most < level->most_rows &&
-            most <= capacity + capacity / LAST_SHARE)
+        if (capacity >= needed && reached < target && reached <= capacity + capacity / SPARE_SHARE)
             return 0;
-        /* A level that will grow no further gets the index that it is due. */
-        const bool last = most <= target + target / LAST_SHARE;
-        target = last ? most : target;
-        int rc = last ? psd_level_resize(level, target) : psd_level_extend(level, target);
+        int rc = psd_level_extend(level, reached);
         if (rc != PSD_ENOMEM)
             return rc;
-        psd_budget_refused(budget_of(level), psd_level_bytes(level, target) - bytes_of(level));
+        psd_budget_refused(budget_of(level), psd_level_bytes(level, reached) - bytes_of(level));
     }
 }

@@ -1,12 +1,22 @@
 /* growth.c: a level's memory, as it grows and shrinks.
  *
  * Rows and entries grow at their ends, which is cheap, so a level needs few spare places. The index
- * has to be built anew, so it lags: it takes an eighth more keys than it was built for. The budget
- * counts it as if it kept up. */
+ * has to be built anew, so it lags behind them. The host cache must have a place ready for every
+ * miss, although most trade theirs, so its rows lag too: they are mapped when they are needed.
+ * The budget counts both as if they kept up. */
 #include "cache/footprint.h"
 #include "cache/state.h"
 
-#define INDEX_LAG 8
+#define LEAST_STEP 64
+#define STEP_BYTES ((size_t)8 << 20) /* of a growth, as far as these shares of the level allow: */
+#define MOST_STEP_SHARE 16
+#define LEAST_STEP_SHARE 4096
+
+/* Shares of the keys that an index was built for, which it takes beyond those. The first slows
+ * searches by a tenth, and has each row indexed nine times while its level grows. */
+#define GROWING_LAG 8
+#define RESTING_LAG 64
+#define REST_SHARE 8 /* of its size: after so many searches without growth, a level is at rest */
 
 /* An index without buckets is never read, but its searches still form addresses. */
 static const psd_tag_bucket no_buckets[1];
@@ -133,7 +143,7 @@ static int reindex(psd_level *level, const psd_tier *to)
 static int take_memory(psd_level *level, uint32_t indexed, uint32_t capacity)
 {
     const size_t before = level->directory.bytes;
-    const size_t rows_bytes = (size_t)capacity * level->tier.stride;
+    const size_t rows_bytes = level->which == PSD_HOST ? 0 : (size_t)capacity * level->tier.stride;
     PSD_TRY(
         psd_region_resize(&level->directory, PSD_MAX(before, directory_bytes(indexed, capacity))));
     int rc = psd_region_resize(&level->region, PSD_MAX(level->region.bytes, rows_bytes));
@@ -147,7 +157,6 @@ static psd_tier laid_out(const psd_level *level, uint32_t indexed, uint32_t capa
     psd_tier tier = level->tier;
     tier.capacity = capacity;
     tier.used = PSD_MIN(tier.used, capacity);
-    tier.rows = level->region.base;
     tier.index.bucket_count = (uint32_t)(index_bytes(indexed) / sizeof(psd_tag_bucket));
     tier.index.buckets = (psd_tag_bucket *)(capacity ? level->directory.base : (void *)no_buckets);
     tier.entries = (psd_entry *)(tier.index.buckets + tier.index.bucket_count);
@@ -162,7 +171,8 @@ static int resize(psd_level *level, uint32_t capacity, bool keeps_index)
     PSD_TRY(take_memory(level, indexed, capacity));
     const psd_tier to = laid_out(level, indexed, capacity);
     if (keeps_index) {
-        PSD_TRY(psd_break(cache, empty_entries(level->region.owner, &to, level->tier.capacity)));
+        PSD_TRY(psd_break(cache, empty_entries(level->region.owner, &to,
+                                               PSD_MIN(level->tier.capacity, capacity))));
     } else {
         psd_host_settle(cache);
         level->rows = level->cursor = 0;
@@ -170,13 +180,14 @@ static int resize(psd_level *level, uint32_t capacity, bool keeps_index)
             PSD_TRY(psd_break(cache, reindex(level, &to)));
     }
     /* A pull may be reading the other members. */
-    level->tier.rows = to.rows;
+    level->tier.rows = level->region.base;
     level->tier.entries = to.entries;
     level->tier.index = to.index;
     level->tier.capacity = to.capacity;
     level->tier.used = to.used;
     level->indexed = indexed;
-    psd_region_resize(&level->region, (size_t)capacity * to.stride);
+    level->searches = 0;
+    psd_region_resize(&level->region, PSD_MIN(level->region.bytes, (size_t)capacity * to.stride));
     psd_region_resize(&level->directory, directory_bytes(indexed, capacity));
     cache->budgets[level->which].rows_bytes += psd_level_bytes(level, capacity) - before;
     return 0;
@@ -187,7 +198,46 @@ int psd_level_resize(psd_level *level, uint32_t capacity)
     return resize(level, capacity, false);
 }
 
+static bool lags_within(const psd_level *level, uint32_t capacity, uint32_t share)
+{
+    return capacity >= level->indexed && capacity - level->indexed <= level->indexed / share;
+}
+
 int psd_level_extend(psd_level *level, uint32_t capacity)
 {
-    return resize(level, capacity, capacity - level->indexed <= level->indexed / INDEX_LAG);
+    return resize(level, capacity, lags_within(level, capacity, GROWING_LAG));
+}
+
+int psd_level_tend(psd_level *level, uint32_t searches)
+{
+    const uint32_t capacity = level->tier.capacity;
+    level->searches += searches;
+    if (level->searches < capacity / REST_SHARE || lags_within(level, capacity, RESTING_LAG))
+        return 0;
+    level->searches = 0;
+    /* Without the memory, the index serves as it is. */
+    return take_memory(level, capacity, capacity) < 0 ? 0 : psd_level_resize(level, capacity);
+}
+
+uint32_t psd_level_step(const psd_level *level)
+{
+    const size_t capacity = level->tier.capacity;
+    const size_t step = PSD_MIN(capacity / MOST_STEP_SHARE, STEP_BYTES / level->tier.stride);
+    return (uint32_t)PSD_MAX(PSD_MAX(step, capacity / LEAST_STEP_SHARE), LEAST_STEP);
+}
+
+int psd_level_map(psd_level *level, uint32_t places)
+{
+    const size_t stride = level->tier.stride;
+    const size_t mapped = level->region.bytes / stride;
+    if (places <= mapped)
+        return 0;
+    const size_t target = PSD_MAX(places, mapped + psd_level_step(level));
+    int rc = psd_region_resize(&level->region, PSD_MIN(target, level->tier.capacity) * stride);
+    level->tier.rows = level->region.base;
+    if (rc != PSD_ENOMEM)
+        return rc;
+    PSD_TRY(resize(level, (uint32_t)mapped, mapped > 0));
+    psd_budget_refused(&level->table->cache->budgets[level->which], (places - mapped) * stride);
+    return PSD_ECROWDED;
 }

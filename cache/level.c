@@ -39,6 +39,7 @@ int psd_level_choose(psd_level *level, psd_choice choice, uint32_t *evictions)
     psd_cache *cache = level->table->cache;
     psd_tier *tier = &level->tier;
     uint32_t unused = PSD_MIN(choice.wanted, tier->capacity - tier->used);
+    PSD_TRY(psd_level_map(level, tier->used + unused));
     for (uint32_t i = 0; i < unused; i++) {
         *choice.places++ = tier->used + i;
         *choice.victims++ = (psd_entry){0};

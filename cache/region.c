@@ -7,6 +7,8 @@
 #define LEAST_CHUNKS 8
 #define LEAST_CHUNK ((size_t)4096)
 #define HUGE_PAGE ((size_t)2 << 20)
+#define PINNED_CHUNKS 3 /* of one growth */
+#define LEAST_PINNED_CHUNK (7 * HUGE_PAGE)
 
 /* Where the pages under the first `bytes` end. Large regions keep to huge pages. */
 static size_t page_end(const psd_region *region, size_t bytes)
@@ -22,22 +24,41 @@ static void touch(void *context, size_t begin, size_t end)
         ((volatile uint8_t *)context)[at] = 0;
 }
 
+/* A GPU unmaps only what it mapped in one call, and unpins only what it pinned in one. */
 static int add_chunk(psd_region *region, size_t end)
 {
     uint8_t *start = region->base + page_end(region, region->bytes);
     size_t bytes = page_end(region, end) - page_end(region, region->bytes);
     if (bytes)
-        PSD_TRY(PSD_CALL(region->owner, map, start, bytes));
-    if (bytes && region->pinner) {
-        psd_pool_run(region->pool, bytes, HUGE_PAGE, touch, start);
-        int rc = PSD_CALL(region->pinner, pin, start, bytes);
-        if (rc < 0) {
-            PSD_CALL(region->owner, unmap, start, bytes);
-            return rc;
-        }
-    }
+        PSD_TRY(region->pinner ? PSD_CALL(region->pinner, pin, start, bytes)
+                               : PSD_CALL(region->owner, map, start, bytes));
     region->bytes = region->ends[region->chunks++] = end;
     return 0;
+}
+
+static int add_chunks(psd_region *region, size_t bytes, size_t chunk)
+{
+    while (region->bytes < bytes)
+        PSD_TRY(add_chunk(region, PSD_MIN(region->bytes + chunk, bytes)));
+    return 0;
+}
+
+/* The pool touches the later chunks while this thread pins the earlier ones. */
+static int add_pinned_chunks(psd_region *region, size_t bytes, size_t chunk)
+{
+    const size_t begin = page_end(region, region->bytes);
+    const size_t end = page_end(region, bytes);
+    const size_t first_end = page_end(region, PSD_MIN(region->bytes + chunk, bytes));
+    PSD_TRY(PSD_CALL(region->owner, map, region->base + begin, end - begin));
+    psd_pool_run(region->pool, first_end - begin, HUGE_PAGE, touch, region->base + begin);
+    psd_loop *touching =
+        psd_pool_begin(region->pool, end - first_end, HUGE_PAGE, touch, region->base + first_end);
+    int rc = add_chunks(region, bytes, chunk);
+    psd_pool_end(touching);
+    const size_t pinned = page_end(region, region->bytes);
+    if (rc < 0)
+        PSD_CALL(region->owner, unmap, region->base + pinned, end - pinned);
+    return rc;
 }
 
 static void shrink(psd_region *region, size_t bytes)
@@ -64,7 +85,11 @@ static size_t chunk_for(const psd_region *region, size_t bytes)
         return bytes;
     if (region->exact && !region->owner->is_host)
         return region->owner->page_bytes;
-    return PSD_MAX(psd_div_up(bytes, LEAST_CHUNKS), LEAST_CHUNK);
+    const size_t most = PSD_MAX(psd_div_up(bytes, LEAST_CHUNKS), LEAST_CHUNK);
+    const size_t growth = bytes - region->bytes;
+    return region->pinner
+               ? PSD_MIN(most, PSD_MAX(psd_div_up(growth, PINNED_CHUNKS), LEAST_PINNED_CHUNK))
+               : most;
 }
 
 int psd_region_resize(psd_region *region, size_t bytes)
@@ -89,14 +114,10 @@ int psd_region_resize(psd_region *region, size_t bytes)
     }
     if (region->one_piece)
         shrink(region, before = 0);
-    while (region->bytes < bytes) {
-        int rc = add_chunk(region, PSD_MIN(region->bytes + chunk, bytes));
-        if (rc < 0) {
-            shrink(region, before);
-            return rc;
-        }
-    }
-    return 0;
+    int rc = (region->pinner ? add_pinned_chunks : add_chunks)(region, bytes, chunk);
+    if (rc < 0)
+        shrink(region, before);
+    return rc;
 }
 
 size_t psd_region_floor(const psd_region *region, size_t bytes)

@@ -46,6 +46,7 @@ typedef struct psd_level {
     psd_region directory; /* the index, then the entries */
     uint32_t rows;
     uint32_t indexed;     /* the capacity that the index was built for */
+    uint64_t searches;    /* since it last grew */
     uint32_t most_rows;   /* the user's cap */
     uint32_t most_needed; /* by one batch so far */
     uint32_t cursor;      /* where the next search for victims starts */
@@ -280,6 +281,10 @@ uint32_t psd_level_rows_in(const psd_level *level, uint64_t bytes);
 uint32_t psd_level_rows_cut_to(const psd_level *level, uint64_t bytes);
 int psd_level_resize(psd_level *level, uint32_t capacity); /* drops the rows beyond it */
 int psd_level_extend(psd_level *level, uint32_t capacity); /* lets the index lag */
+int psd_level_tend(psd_level *level, uint32_t searches);   /* lets it catch up, once at rest */
+uint32_t psd_level_step(const psd_level *level);           /* the least that it grows by */
+/* Gives so many places their rows. If the system refuses, it keeps only the places that have. */
+int psd_level_map(psd_level *level, uint32_t places);
 
 /* level.c */
 int psd_level_await(psd_level *level);

@@ -130,6 +130,7 @@ int psd_swap_in(psd_cache_ticket *ticket, psd_effort effort)
         if (!device->tier.touches)
             return PSD_ECROWDED; /* its hits are not pinned, until it is probed again */
         PSD_TRY(psd_budget_grow(host, host->tier.used + wanted - device->tier.capacity, 1, effort));
+        PSD_TRY(psd_level_tend(host, report.misses));
         most = host->tier.capacity; /* so that every victim of a trip finds a place */
     }
     const bool began_idle = psd_shuttles_are_idle(table->cache);

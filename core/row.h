@@ -12,8 +12,6 @@
 #include "core/portable.h"
 #include "psd.h"
 
-#define PSD_ROW_VERSION 1
-
 #define PSD_ROW_SEEN 0xffffU      /* how often pushes held the key, until it is admitted */
 #define PSD_ROW_EXISTS (1U << 16) /* without it, readers, dumps and digests pass the record by */
 #define PSD_ROW_DIRTY (1U << 31)  /* newer than the servers' copy; never set outside a cache */

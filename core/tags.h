@@ -37,10 +37,10 @@ typedef struct psd_search {
     bool goes_on;
 } psd_search;
 
-/* Buckets that `keys` keys fill to 69%. */
+/* Buckets that `keys` keys fill to 70%. */
 PSD_INLINE uint32_t psd_tags_buckets_for(size_t keys)
 {
-    return (uint32_t)(keys * 4 / 33 + 1);
+    return (uint32_t)(keys * 5 / 42 + 1);
 }
 
 PSD_INLINE psd_tag_bucket *psd_tags_home(psd_tags tags, uint64_t hash)

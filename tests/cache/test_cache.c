@@ -10,8 +10,7 @@
 
 #include <cmocka.h>
 
-#include "cache/cache.h"
-#include "cache/tier.h"
+#include "cache/state.h"
 #include "core/error.h"
 #include "core/row.h"
 #include "core/spec.h"
@@ -275,6 +274,43 @@ static void a_growing_cache_has_few_unused_places(void **state)
     rig_close(r);
 }
 
+static struct {
+    const psd_backend_ops *real;
+    const psd_region *region;
+    size_t bytes; /* that it may have */
+} stingy;
+
+static int map_stingily(psd_backend *backend, void *address, size_t bytes)
+{
+    const size_t offset = (uintptr_t)address - (uintptr_t)stingy.region->base;
+    return offset <= stingy.bytes && offset + bytes > stingy.bytes
+               ? psd_fail(PSD_ENOMEM, "the test has no memory")
+               : stingy.real->map(backend, address, bytes);
+}
+
+static void a_host_cache_that_is_refused_memory_carries_on(void **state)
+{
+    for (size_t round = 0; round < 4; round++) {
+        rig *r = rig_open(*state, round, 0, 0);
+        table *t = &r->tables[1];
+        const psd_level *host = &t->cached->levels[PSD_HOST];
+        psd_backend_ops ops = *(stingy.real = r->cache->host->ops);
+        ops.map = map_stingily;
+        r->cache->host->ops = &ops;
+        stingy.region = round % 2 ? &host->directory : &host->region;
+        stingy.bytes = round < 2 ? 20000 : 50000;
+        expect_ok(psd_cache_limit(t->cached, MOST_USES, 0));
+        for (size_t step = 0; step < 12; step++) {
+            prefetch_skewed(r, t, r->batches[0]);
+            train(r, t, r->batches[0]);
+        }
+        assert_true(stats_of(t).host_evictions > 0);
+        assert_in_range(stingy.region->bytes, 1, stingy.bytes);
+        expect_stored(r, t);
+        rig_close(r);
+    }
+}
+
 static void often_used_rows_outlast_a_scan(void **state)
 {
     rig *r = rig_open(*state, 1, 0, 0);
@@ -354,6 +390,7 @@ int main(void)
         ON_BOTH(a_failing_store_loses_no_update),
         ON_BOTH(a_late_table_gets_a_share_of_a_spent_budget),
         ON_BOTH(a_growing_cache_has_few_unused_places),
+        ON_BOTH(a_host_cache_that_is_refused_memory_carries_on),
         ON_BOTH(often_used_rows_outlast_a_scan),
         ON_BOTH(a_ticket_keeps_its_rows_through_the_first_eviction),
         ON_BOTH(limits_may_move_under_open_tickets),

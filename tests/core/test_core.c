@@ -102,10 +102,10 @@ static void normal_weights_have_the_moments_of_a_normal(void **state)
         for (int power = 1; power <= 4; power++)
             moments[power] += pow(z, power) / DRAWS;
     }
-    assert_float_equal(moments[1], 0, 0.01);
-    assert_float_equal(moments[2], 1, 0.02);
-    assert_float_equal(moments[3], 0, 0.04);
-    assert_float_equal(moments[4], 3, 0.1);
+    assert_true(fabs(moments[1]) <= 0.01);
+    assert_true(fabs(moments[2] - 1) <= 0.02);
+    assert_true(fabs(moments[3]) <= 0.04);
+    assert_true(fabs(moments[4] - 3) <= 0.1);
 }
 
 static void count_visits(void *context, size_t begin, size_t end)
