@@ -4,8 +4,7 @@
  * next, and each bucket counts the keys that went past it. A search ends at a count of zero, so
  * erasing leaves no tombstones, and no key value is reserved.
  *
- * The owner supplies zeroed, 64-byte aligned buckets and keeps them from filling up.
- * With `shared` set, many threads may insert at once, or erase and find at once. */
+ * The owner supplies zeroed, 64-byte aligned buckets, keeps them from filling up, and locks. */
 #ifndef PSD_CORE_INDEX_H
 #define PSD_CORE_INDEX_H
 
@@ -49,7 +48,7 @@ PSD_INLINE psd_bucket *psd_index_locate(psd_index index, uint64_t key, uint64_t 
 {
     psd_bucket *bucket = psd_index_home(index, hash);
     for (uint32_t left = index.bucket_count; left; left--) {
-        uint32_t state = psd_atomic_load(&bucket->state);
+        const uint32_t state = bucket->state;
         uint32_t matches = 0;
         for (uint32_t i = 0; i < PSD_BUCKET_KEYS; i++)
             matches |= (uint32_t)(bucket->keys[i] == key) << i;
@@ -71,48 +70,28 @@ PSD_INLINE uint32_t psd_index_find(psd_index index, uint64_t key, uint64_t hash)
     return bucket ? bucket->places[entry] : PSD_NO_PLACE;
 }
 
-PSD_INLINE void psd_bucket_add(psd_bucket *bucket, uint32_t amount, bool shared)
-{
-    if (shared)
-        psd_atomic_add(&bucket->state, amount);
-    else
-        bucket->state += amount;
-}
-
 /* The key must be absent. */
-PSD_INLINE void psd_index_insert(psd_index index, uint64_t key, uint64_t hash, uint32_t place,
-                                 bool shared)
+PSD_INLINE void psd_index_insert(psd_index index, uint64_t key, uint64_t hash, uint32_t place)
 {
     psd_bucket *bucket = psd_index_home(index, hash);
-    for (;;) {
-        uint32_t state = psd_atomic_load(&bucket->state);
-        uint32_t vacant = ~state & PSD_BUCKET_USED;
-        if (!vacant) {
-            psd_bucket_add(bucket, PSD_BUCKET_PASSED, shared);
-            bucket = psd_index_next(index, bucket);
-            continue;
-        }
-        uint32_t entry = psd_bit_width(vacant) - 1;
-        if (!shared)
-            bucket->state = state | 1U << entry;
-        else if (psd_atomic_cas(&bucket->state, state, state | 1U << entry) != state)
-            continue;
-        bucket->keys[entry] = key;
-        bucket->places[entry] = place;
-        return;
-    }
+    for (; !(~bucket->state & PSD_BUCKET_USED); bucket = psd_index_next(index, bucket))
+        bucket->state += PSD_BUCKET_PASSED;
+    const uint32_t entry = psd_bit_width(~bucket->state & PSD_BUCKET_USED) - 1;
+    bucket->state |= 1U << entry;
+    bucket->keys[entry] = key;
+    bucket->places[entry] = place;
 }
 
 /* Returns the place that the key had, or PSD_NO_PLACE. */
-PSD_INLINE uint32_t psd_index_erase(psd_index index, uint64_t key, uint64_t hash, bool shared)
+PSD_INLINE uint32_t psd_index_erase(psd_index index, uint64_t key, uint64_t hash)
 {
     uint32_t entry;
     psd_bucket *holder = psd_index_locate(index, key, hash, &entry);
     if (!holder)
         return PSD_NO_PLACE;
-    psd_bucket_add(holder, 0U - (1U << entry), shared);
+    holder->state -= 1U << entry;
     for (psd_bucket *b = psd_index_home(index, hash); b != holder; b = psd_index_next(index, b))
-        psd_bucket_add(b, 0U - PSD_BUCKET_PASSED, shared);
+        b->state -= PSD_BUCKET_PASSED;
     return holder->places[entry];
 }
 

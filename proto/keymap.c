@@ -19,7 +19,7 @@ int psd_keymap_reserve(psd_keymap *map, size_t more)
     memset(grown.buckets, 0, grown.bucket_count * sizeof(psd_bucket));
     for (uint32_t place = 0; place < count; place++) {
         uint64_t key = psd_key_at(map->entries.data + place * map->stride);
-        psd_index_insert(grown, key, psd_key_hash(key), place, false);
+        psd_index_insert(grown, key, psd_key_hash(key), place);
     }
     free(map->index.buckets);
     map->index = grown;
@@ -35,7 +35,7 @@ uint32_t psd_keymap_place(psd_keymap *map, uint64_t key)
     place = (uint32_t)(map->entries.size / map->stride);
     memcpy(map->entries.data + map->entries.size, &key, sizeof key);
     map->entries.size += map->stride;
-    psd_index_insert(map->index, key, hash, place, false);
+    psd_index_insert(map->index, key, hash, place);
     return place;
 }
 

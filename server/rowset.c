@@ -175,7 +175,7 @@ PSD_INLINE int apply(psd_rowset *set, stripe *s, const psd_probe *p, const uint8
         if (h->tally.records >= index_capacity(h->index.bucket_count))
             PSD_TRY(psd_shard_grow(set, h, h->tally.records + 1));
         PSD_TRY(new_record(set, s, &number));
-        psd_index_insert(h->index, p->key, salted(set, p->hash), place |= number, false);
+        psd_index_insert(h->index, p->key, salted(set, p->hash), place |= number);
         h->changed += mark != 0;
         h->tally.records++;
     }

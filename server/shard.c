@@ -54,8 +54,8 @@ int psd_shard_grow(psd_rowset *set, shard *h, size_t keys)
         const psd_bucket *b = &h->index.buckets[i];
         for (uint32_t used = b->state & PSD_BUCKET_USED; used; used &= used - 1) {
             int e = __builtin_ctz(used);
-            psd_index_insert(grown, b->keys[e], salted(set, psd_key_hash(b->keys[e])), b->places[e],
-                             false);
+            psd_index_insert(grown, b->keys[e], salted(set, psd_key_hash(b->keys[e])),
+                             b->places[e]);
         }
     }
     psd_shard_free(set, h);
@@ -81,7 +81,7 @@ int psd_shard_erase(psd_rowset *set, stripe *s, shard *h, uint64_t key, uint32_t
         PSD_TRY(psd_buffer_append(&h->deleted, &key, sizeof key));
     if (h->deleted.capacity != before)
         account(set, h->deleted.capacity - before);
-    uint32_t place = psd_index_erase(h->index, key, salted(set, psd_key_hash(key)), false);
+    uint32_t place = psd_index_erase(h->index, key, salted(set, psd_key_hash(key)));
     h->changed += mark && !(place & mark);
     h->tally.records--;
     h->tally.rows -= (place & MARK_ROW) != 0;

@@ -40,15 +40,15 @@ static void the_index_matches_an_array_and_empties_without_a_trace(void **state)
         uint32_t expected = held[key] ? (uint32_t)key + 7 : PSD_NO_PLACE;
         assert_int_equal(psd_index_find(index, key, psd_key_hash(key)), expected);
         if (support_one_in(&random, 10)) {
-            assert_int_equal(psd_index_erase(index, key, psd_key_hash(key), turn % 2), expected);
+            assert_int_equal(psd_index_erase(index, key, psd_key_hash(key)), expected);
             held[key] = false;
         } else if (!held[key]) {
-            psd_index_insert(index, key, psd_key_hash(key), (uint32_t)key + 7, turn % 2);
+            psd_index_insert(index, key, psd_key_hash(key), (uint32_t)key + 7);
             held[key] = true;
         }
     }
     for (uint64_t key = 0; key < KEYS; key++)
-        psd_index_erase(index, key, psd_key_hash(key), false);
+        psd_index_erase(index, key, psd_key_hash(key));
     for (size_t i = 0; i < PSD_COUNT_OF(buckets); i++)
         assert_int_equal(buckets[i].state, 0);
 }
