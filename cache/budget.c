@@ -8,9 +8,11 @@
 #include "cache/footprint.h"
 #include "cache/state.h"
 
-#define TAKEN_SHARE 4 /* of its size, that a level takes from others, who then index anew */
-#define SPARE_SHARE                                                                                \
-    64 /* of its size: so little room is left to the scratch, which comes and goes */
+/* Shares of a level's size. It takes the first from others at once, since they must index anew.
+ * Room below the second is left to the scratch, which comes and goes. */
+#define TAKEN_SHARE 4
+#define SPARE_SHARE 64
+
 #define BATCHES_KEPT 5
 
 static const char *const names[PSD_LEVELS] = {"device", "host"};

@@ -16,7 +16,10 @@
  * searches by a tenth, and has each row indexed nine times while its level grows. */
 #define GROWING_LAG 8
 #define RESTING_LAG 64
-#define REST_SHARE 8 /* of its size: after so many searches without growth, a level is at rest */
+
+/* A level is at rest after so many ticks, and searches for this share of it, with no new place. */
+#define REST_TICKS 16
+#define REST_SHARE 128
 
 /* An index without buckets is never read, but its searches still form addresses. */
 static const psd_tag_bucket no_buckets[1];
@@ -186,7 +189,6 @@ static int resize(psd_level *level, uint32_t capacity, bool keeps_index)
     level->tier.capacity = to.capacity;
     level->tier.used = to.used;
     level->indexed = indexed;
-    level->searches = 0;
     psd_region_resize(&level->region, PSD_MIN(level->region.bytes, (size_t)capacity * to.stride));
     psd_region_resize(&level->directory, directory_bytes(indexed, capacity));
     cache->budgets[level->which].rows_bytes += psd_level_bytes(level, capacity) - before;
@@ -212,7 +214,8 @@ int psd_level_tend(psd_level *level, uint32_t searches)
 {
     const uint32_t capacity = level->tier.capacity;
     level->searches += searches;
-    if (level->searches < capacity / REST_SHARE || lags_within(level, capacity, RESTING_LAG))
+    if (level->clock - level->grown_at < REST_TICKS || level->searches < capacity / REST_SHARE ||
+        lags_within(level, capacity, RESTING_LAG))
         return 0;
     level->searches = 0;
     /* Without the memory, the index serves as it is. */

@@ -67,5 +67,9 @@ int psd_level_choose(psd_level *level, psd_choice choice, uint32_t *evictions)
         level->cursor = psd_choice_place(tier, &choice, choice.window);
     level->evictions_per_tick += (float)*evictions / EVICTION_RATE_TICKS;
     tier->used += unused;
+    if (unused) {
+        level->grown_at = level->clock;
+        level->searches = 0;
+    }
     return 0;
 }

@@ -46,11 +46,11 @@ typedef struct psd_level {
     psd_region directory; /* the index, then the entries */
     uint32_t rows;
     uint32_t indexed;     /* the capacity that the index was built for */
-    uint64_t searches;    /* since it last grew */
     uint32_t most_rows;   /* the user's cap */
     uint32_t most_needed; /* by one batch so far */
     uint32_t cursor;      /* where the next search for victims starts */
     uint64_t clock;
+    uint64_t grown_at, searches; /* when it last took an unused place, and since then */
     float evictions_per_tick;
     bool has_filled;
 } psd_level;

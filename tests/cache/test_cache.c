@@ -269,7 +269,14 @@ static void a_growing_cache_has_few_unused_places(void **state)
         prefetch_run(r, t, b, nth / 2, count); /* from before the last growths */
         train(r, t, b);
     }
+    for (size_t nth = 0; nth < KEYS / count; nth++) {
+        prefetch_run(r, t, b, nth, count);
+        train(r, t, b);
+    }
     assert_int_equal(stats_of(t).new_rows, KEYS);
+    for (const psd_level *level = t->cached->levels; level < t->cached->levels + PSD_LEVELS;
+         level++)
+        assert_in_range(level->indexed, level->tier.capacity * 63 / 64, level->tier.capacity);
     expect_stored(r, t);
     rig_close(r);
 }
