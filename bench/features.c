@@ -48,6 +48,10 @@ struct trial {
     size_t allocation_count;
     psd_slot slots[BATCHES];
     psd_matrix output, gradient;
+    psd_router *routers[2];
+    psd_matrix routed_rows;
+    uint64_t *routed_keys;
+    int64_t *routed_count;
 
     double seconds;
     work work;
@@ -292,6 +296,43 @@ static void time_steps(trial *t)
     t->client = writer;
 }
 
+static void plan_route(trial *t, size_t b)
+{
+    psd_batch batch = {.size = sizeof batch, .slots = &t->slots[b], .slot_count = 1};
+    MUST(psd_router_plan(t->routers[b % 2], &batch, t->routed_keys, t->routed_count,
+                         t->stream.handle));
+}
+
+/* What a rank does for each batch besides the exchange and the owner's step. */
+static void route(trial *t)
+{
+    plan_route(t, 0);
+    for (size_t b = 0; b < BATCHES; b++) {
+        if (b + 1 < BATCHES)
+            plan_route(t, b + 1);
+        MUST(psd_router_pool(t->routers[b % 2], &t->routed_rows, &t->output, t->stream.handle));
+        MUST(psd_router_sum(t->routers[b % 2], &t->gradient, &t->routed_rows, t->stream.handle));
+    }
+}
+
+static void time_router(trial *t)
+{
+    open_tables(t);
+    make_batches(t);
+    for (size_t i = 0; i < COUNT_OF(t->routers); i++)
+        MUST(psd_router_open(t->tables[0], &t->routers[i]));
+    t->routed_rows.data = on_device(t, t->rows, t->count * WIDTH * sizeof(float));
+    t->routed_keys = on_device(t, NULL, t->count * sizeof *t->routed_keys);
+    t->routed_count = on_device(t, NULL, sizeof *t->routed_count);
+    time_rounds(t, NULL, route, BATCHES);
+    int64_t distinct;
+    MUST(psd_device_copy(t->client, &distinct, t->routed_count, sizeof distinct, t->stream.handle));
+    t->work.memory_bytes =
+        (double)((t->count + (size_t)distinct) * sizeof(uint64_t) +
+                 2 * (t->slots->bags + (size_t)distinct) * WIDTH * sizeof(float));
+    t->work.launches = 3;
+}
+
 static void train_dense(trial *t)
 {
     MUST(psd_dense_pull(t->tables[0], t->output.data, t->stream.handle));
@@ -438,6 +479,7 @@ static const feature features[] = {
     {"500-tables", time_steps, ROWWISE, .tables = 500},
     {"evaluate", time_steps, ROWWISE, .evaluate = true},
     {"read-only", time_steps, ROWWISE, .mode = PSD_MODE_READ_ONLY, .evaluate = true},
+    {"router", time_router, ROWWISE},
     {"dense", time_dense, .optimizer = PSD_ADAM},
     {"get-cached", time_get, ROWWISE},
     {"set-cached", time_set, ROWWISE},
@@ -559,8 +601,8 @@ int bench_features(int argc, char **argv)
         {"json", OPTION_JSON, 0, 0, "Print a line of JSON for each case", 0},
         {0}};
     static const char about[] =
-        "Times each pooling, optimizer and mode, many tables, dense arrays, rows by key, and "
-        "opening and closing.\v"
+        "Times each pooling, optimizer and mode, many tables, routers, dense arrays, rows by key, "
+        "and opening and closing.\v"
         "Rows have 48 floats and bags 0 to 10 keys. Many tables divide the keys, and a dense array "
         "has ten floats for each. A time is that of one step or call, in the best of several "
         "rounds. The floor adds up the bytes, round trips, launches and disk syncs that it cannot "
