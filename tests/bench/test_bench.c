@@ -195,7 +195,7 @@ static void staler_rows_take_less_traffic(void **state)
 static void features_run_at_each_size_and_on_each_cluster(void **state)
 {
     (void)state;
-    enum { LOCAL = 15, REMOTE = 7, SIZELESS = 3 };
+    enum { LOCAL = 16, REMOTE = 7, SIZELESS = 3 };
     json_t *cases = parse_lines(BENCH(0, "features", "-d", "cpu", "--keys", "1", "--json"));
     assert_int_equal(json_array_size(cases), LOCAL + REMOTE + SIZELESS);
     json_decref(cases);
