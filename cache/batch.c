@@ -3,18 +3,22 @@
 
 #include "cache/state.h"
 
-static int check_array(psd_backend *backend, size_t slot, const char *name, const void *array,
-                       size_t element_bytes)
+int psd_check_array(psd_backend *backend, const char *name, const void *array, size_t align)
 {
     if (!array)
-        return psd_fail(PSD_EINVAL, "slot %zu: `%s` is NULL", slot, name);
-    if ((uintptr_t)array & (element_bytes - 1))
-        return psd_fail(PSD_EINVAL, "slot %zu: `%s` is not aligned to %zu bytes", slot, name,
-                        element_bytes);
+        return psd_fail(PSD_EINVAL, "`%s` is NULL", name);
+    if ((uintptr_t)array & (align - 1))
+        return psd_fail(PSD_EINVAL, "`%s` is not aligned to %zu bytes", name, align);
     if (!PSD_CALL(backend, reaches, array))
-        return psd_fail(PSD_EINVAL, "slot %zu: `%s` is not in memory that %s can reach", slot, name,
-                        backend->name);
+        return psd_fail(PSD_EINVAL, "`%s` is not in memory that %s can reach", name, backend->name);
     return 0;
+}
+
+static int check_array(psd_backend *backend, size_t slot, const char *name, const void *array,
+                       size_t align)
+{
+    int rc = psd_check_array(backend, name, array, align);
+    return rc < 0 ? psd_fail(rc, "slot %zu: %s", slot, psd_last_error()) : 0;
 }
 
 static int check_slot(psd_backend *backend, const psd_batch *batch, size_t index)

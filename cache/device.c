@@ -50,10 +50,8 @@ static int route(psd_backend *backend, const uint64_t *keys, size_t count, uint3
         return psd_fail(PSD_EINVAL, "ranks is %u, and must be from 1 to %u", ranks, PSD_PARTITIONS);
     if (!count)
         return 0;
-    if (!keys || !owners || !PSD_CALL(backend, reaches, keys) ||
-        !PSD_CALL(backend, reaches, owners))
-        return psd_fail(PSD_EINVAL, "keys and owners must be in memory that %s can reach",
-                        backend->name);
+    PSD_TRY(psd_check_array(backend, "keys", keys, sizeof *keys));
+    PSD_TRY(psd_check_array(backend, "owners", owners, sizeof *owners));
     return PSD_CALL(backend, route, keys, count, ranks, owners, stream);
 }
 

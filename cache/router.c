@@ -89,14 +89,6 @@ void psd_cache_router_close(psd_router *router)
     }
 }
 
-static int check_array(psd_backend *backend, const char *name, const void *array, size_t align)
-{
-    if (array && (uintptr_t)array % align == 0 && PSD_CALL(backend, reaches, array))
-        return 0;
-    return psd_fail(PSD_EINVAL, "`%s` must be in memory that %s can reach, aligned to %zu bytes",
-                    name, backend->name, align);
-}
-
 static int make_room(psd_router *router)
 {
     psd_cache *cache = router->cache;
@@ -117,8 +109,8 @@ static int plan(psd_router *router, const psd_batch *batch, psd_deal deal, psd_s
     router->holds_batch = false;
     PSD_TRY(psd_batch_describe(backend, &router->spec, batch, &router->batch));
     if (router->batch.head->key_count)
-        PSD_TRY(check_array(backend, "keys", deal.keys, sizeof *deal.keys));
-    PSD_TRY(check_array(backend, "counts", deal.counts, sizeof *deal.counts));
+        PSD_TRY(psd_check_array(backend, "keys", deal.keys, sizeof *deal.keys));
+    PSD_TRY(psd_check_array(backend, "counts", deal.counts, sizeof *deal.counts));
     /* The last plan reads the planner's pinned memory, and writes the report. */
     PSD_TRY(psd_await(cache, router->planned, NULL));
     PSD_TRY(make_room(router));
@@ -155,7 +147,7 @@ static int tier_of(const psd_router *router, const psd_matrix *rows, psd_tier *t
                        .layout = {.width = width},
                        .stride = (uint32_t)(stride * sizeof(float))};
     return router->report->distinct
-               ? check_array(router->cache->backend, "rows", rows->data, PSD_ROW_ALIGN)
+               ? psd_check_array(router->cache->backend, "rows", rows->data, PSD_ROW_ALIGN)
                : 0;
 }
 

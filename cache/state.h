@@ -225,6 +225,7 @@ int psd_await_index(psd_cache *cache);
 int psd_await_swaps(psd_cache *cache);
 
 /* batch.c */
+int psd_check_array(psd_backend *backend, const char *name, const void *array, size_t align);
 int psd_batch_describe(psd_backend *backend, const psd_table_spec *spec, const psd_batch *batch,
                        psd_outline *outline);
 /* Fills in its ports. */
