@@ -101,7 +101,8 @@ static int try_to_place(psd_cache_ticket *ticket, psd_effort effort)
     psd_backend *backend = cache->backend;
     PSD_TRY(probe(ticket));
     const psd_plan_report *report = &ticket->batch.head->report;
-    PSD_TRY(psd_level_tend(&ticket->table->levels[PSD_DEVICE], report->distinct));
+    if (!backend->is_host) /* whose probes are too small a part of its step to repay the pause */
+        PSD_TRY(psd_level_tend(&ticket->table->levels[PSD_DEVICE], report->distinct));
     int rc = report->misses ? psd_swap_in(ticket, effort) : 0;
     /* Even a row that hit may still be on its way, for an earlier ticket. */
     PSD_TRY(psd_break(cache, PSD_CALL(backend, record, ticket->ready, backend->swap_stream)));

@@ -274,9 +274,10 @@ static void a_growing_cache_has_few_unused_places(void **state)
         train(r, t, b);
     }
     assert_int_equal(stats_of(t).new_rows, KEYS);
-    for (const psd_level *level = t->cached->levels; level < t->cached->levels + PSD_LEVELS;
-         level++)
+    for (int which = *state ? PSD_DEVICE : PSD_HOST; which < PSD_LEVELS; which++) {
+        const psd_level *level = &t->cached->levels[which];
         assert_in_range(level->indexed, level->tier.capacity * 63 / 64, level->tier.capacity);
+    }
     expect_stored(r, t);
     rig_close(r);
 }
