@@ -20,17 +20,14 @@
 #include "core/hash.h"
 #include "proto/message.h"
 #include "support/process.h"
+#include "tests/rounds.h"
 
 enum { SERVERS = 3, JOBS = 2, KEYS = 50000, BATCH = 512, WIDTH = 16, STEPS_PER_CHECKPOINT = 10 };
 enum { SOLO, FIRST_RANK, SECOND_RANK, READER, CLIENTS };
 enum { SAMPLES = 400, MIB = 1 << 20 };
 
 /* Sanitizers keep freed memory. */
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define MEMORY_SLACK_MIB 1e6
-#else
-#define MEMORY_SLACK_MIB 4
-#endif
+#define MEMORY_SLACK_MIB (SANITIZED ? 1e6 : 4)
 
 static const char *const job_names[JOBS] = {"solo", "pair"};
 static support_path folder, servers;
